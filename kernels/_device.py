@@ -1,0 +1,48 @@
+"""Where a launch goes: the one device check and device guard of all launchers."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from tokensieve.autotune import Gpu
+
+# Triton decides when it is imported, so its own functions are a surer sign than the environment.
+INTERPRETING = not isinstance(tl.sum, triton.JITFunction)
+
+# Few multiprocessors, so that small inputs exercise both the grids and the loops.
+INTERPRETER = Gpu("interpreter", multiprocessors=4)
+
+
+@contextmanager
+def enter(device: torch.device) -> Iterator[Gpu]:
+    """Make `device` current and describe it, or raise if Triton cannot run there.
+
+    Call it as `_device.enter`: the tools in `perf/proof` replace it.
+    """
+    if device.type == "cuda" and not INTERPRETING:
+        with torch.cuda.device(device.index):
+            yield _describe(device.index)
+    elif device.type in ("cpu", "cuda") and INTERPRETING:
+        if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7):
+            raise ValueError(
+                "backend='triton' needs Triton 3.7 or later to run in the interpreter, "
+                f"got {triton.__version__}"
+            )
+        with np.errstate(all="ignore"):  # A GPU does not warn about NaN either.
+            yield INTERPRETER
+    else:
+        raise ValueError(
+            f"backend='triton' got tensors on {device}. It needs GPU tensors, or CPU tensors "
+            "with TRITON_INTERPRET=1 set before Triton is first imported"
+        )
+
+
+@functools.cache
+def _describe(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    return Gpu(properties.name, properties.multi_processor_count)

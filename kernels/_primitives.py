@@ -1,0 +1,99 @@
+"""Building blocks that several kernels share.
+
+Selection works on non-negative int32 *keys* in memory. It is exact, and ties go to the lowest
+index. The bits of a non-negative float32 are such a key, since they sort as the float does.
+"""
+
+import triton
+import triton.language as tl
+
+INFINITY = tl.constexpr(float("inf"))
+PADDING_KEY = tl.constexpr(2**31 - 1)
+
+
+def cdiv(size: int, block: int) -> int:
+    """Blocks needed to cover `size`. On the host, `triton.cdiv` costs microseconds a call."""
+    return -(-size // block)
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < INFINITY
+
+
+@triton.jit
+def is_last_program(ticket_ptr: tl.tensor) -> tl.tensor:
+    """True in the last program of a 1-D grid to get here, which may read what all have stored.
+
+    An earlier launch must zero the ticket. Nobody waits, so this cannot deadlock.
+    """
+    tl.debug_barrier()  # One thread takes the ticket, and it must follow every thread's stores.
+    ticket = tl.atomic_add(ticket_ptr, 1, sem="acq_rel")
+    tl.debug_barrier()  # Likewise, every thread's loads must follow it.
+    return ticket == tl.num_programs(0) - 1
+
+
+@triton.jit
+def load_keys(keys_ptr: tl.tensor, at: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """The keys at offsets `at`, padded past `n` with a key that is never selected."""
+    return tl.load(keys_ptr + at, mask=at < n, other=PADDING_KEY)
+
+
+@triton.jit
+def find_cut(
+    keys_ptr: tl.tensor, n: tl.tensor, k: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Describe the `k` smallest of `n` keys of `BITS` bits as `(cut, ties)`.
+
+    They are the keys below `cut`, and the first `ties` keys equal to it. The cut grows bit by
+    bit while at most `k` keys lie below it, and stops as soon as exactly `k` do.
+    """
+    lanes = tl.arange(0, BLOCK)
+    head = load_keys(keys_ptr, lanes, n)  # Often all there is: keep it in registers.
+    cut = tl.full((), 0, tl.int32)
+    below = tl.full((), 0, tl.int32)
+    bit = tl.full((), 2 ** (BITS - 1), tl.int32)
+    while (bit > 0) & (below < k):
+        trial = cut | bit
+        hits = (head < trial).to(tl.int32)
+        for start in range(BLOCK, n, BLOCK):
+            hits += (load_keys(keys_ptr, start + lanes, n) < trial).to(tl.int32)
+        count = tl.sum(hits, 0)
+        cut = tl.where(count <= k, trial, cut)
+        below = tl.where(count <= k, count, below)
+        bit >>= 1
+    return cut, k - below
+
+
+@triton.jit
+def apply_cut(keys: tl.tensor, cut: tl.tensor, ties: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Which keys of the next block a cut selects, and the ties left for the blocks after it."""
+    selected = keys < cut
+    if ties > 0:
+        tied = (keys == cut).to(tl.int32)
+        selected |= (tied == 1) & (tl.cumsum(tied, 0) <= ties)
+        ties -= tl.sum(tied, 0)
+    return selected, ties
+
+
+@triton.jit
+def select_smallest(
+    keys_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    indices_ptr: tl.tensor | None,
+    n: tl.tensor,
+    k: tl.tensor,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write the `k` smallest keys as an `[n]` mask and, if asked, as `[k]` ascending indices."""
+    cut, ties = find_cut(keys_ptr, n, k, BITS, BLOCK)
+    written = tl.full((), 0, tl.int32)
+    for start in range(0, n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        selected, ties = apply_cut(load_keys(keys_ptr, at, n), cut, ties)
+        tl.store(mask_ptr + at, selected, mask=at < n)
+        if indices_ptr is not None:
+            ones = selected.to(tl.int32)
+            tl.store(indices_ptr + written + tl.cumsum(ones, 0) - 1, at, mask=selected)
+            written += tl.sum(ones, 0)

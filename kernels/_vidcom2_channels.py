@@ -1,0 +1,325 @@
+"""VidCom2's first stage: the mask of the channels with the lowest variance.
+
+The T·P tokens are cut into *splits* of consecutive rows. A non-finite token counts as zeros in
+every channel, but a program sees only its own channels. So the first launch assumes that all is
+finite and reports where that failed, and the second measures just those splits again.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokensieve.autotune import Config, Gpu, Tunable, bucket
+from tokensieve.kernels._primitives import (
+    INFINITY,
+    cdiv,
+    is_finite,
+    is_last_program,
+    select_smallest,
+)
+
+# Bounds the length of each float32 running sum, and so its error, whatever the video's size.
+MAX_STEPS_PER_SPLIT = 256
+
+
+@Tunable
+def moments_config(gpu: Gpu, dtype: torch.dtype) -> Config:
+    # A warp reads 512 consecutive bytes of a row, 16 to a thread.
+    return {
+        "programs": 4 * gpu.multiprocessors,
+        "BLOCK_N": 16,
+        "BLOCK_D": 512 // dtype.itemsize,
+        "STAGES": 3,
+        "num_warps": 4,
+    }
+
+
+@Tunable
+def variance_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
+    return {
+        "BLOCK_N": 32,
+        "BLOCK_D": min(max(channels // gpu.multiprocessors, 32), 128),
+        "BLOCK_KEYS": min(max(channels, 256), 4096),
+        "num_warps": 8,
+    }
+
+
+@Tunable
+def mark_config(gpu: Gpu, dtype: torch.dtype) -> Config:
+    return {"BLOCK": 2048, "num_warps": 8}
+
+
+def choose_channels(gpu: Gpu, tokens: Tensor, count: int, indices: Tensor | None = None) -> Tensor:
+    """The `[D]` mask of the `count` channels of `[T, P, D]`. Also fills `indices`, if given."""
+    frames, per_frame, channels = tokens.shape
+    rows = frames * per_frame
+    config = moments_config(gpu, tokens.dtype)
+    blocks = cdiv(channels, config["BLOCK_D"])
+    steps = cdiv(cdiv(rows, config["BLOCK_N"]), max(1, config["programs"] // blocks))
+    per_split = min(steps, MAX_STEPS_PER_SPLIT) * config["BLOCK_N"]
+    splits = cdiv(rows, per_split)
+
+    moments = tokens.new_empty((splits, 2, channels), dtype=torch.float64)
+    spoiled = tokens.new_empty((splits, blocks), dtype=torch.int8)
+    broken = tokens.new_empty((blocks, rows), dtype=torch.int8)
+    ticket = tokens.new_empty(1, dtype=torch.int32)
+    video = (tokens, *tokens.stride(), rows, per_frame, per_split)
+    _moments_kernel[(splits * blocks,)](
+        *video, moments, spoiled, broken, ticket,
+        D=channels, BLOCK_N=config["BLOCK_N"], BLOCK_D=config["BLOCK_D"], STAGES=config["STAGES"],
+        num_warps=config["num_warps"],
+    )  # fmt: skip
+
+    config = variance_config(gpu, tokens.dtype, channels)
+    keys = tokens.new_empty(channels, dtype=torch.int32)
+    chosen = tokens.new_empty(channels, dtype=torch.bool)
+    _variance_kernel[(cdiv(channels, config["BLOCK_D"]),)](
+        *video, moments, spoiled, broken, ticket, keys, chosen, indices, count,
+        D=channels, BLOCKS=blocks, BLOCKS_PADDED=bucket(blocks), **config,
+    )  # fmt: skip
+    return chosen
+
+
+def mark_channels(gpu: Gpu, indices: Tensor, channels: int) -> Tensor:
+    """The `[channels]` mask of a caller's `indices`, each clamped into range."""
+    chosen = indices.new_empty(channels, dtype=torch.bool)
+    _mark_kernel[(1,)](
+        indices, indices.stride(0), indices.shape[0], chosen,
+        D=channels, **mark_config(gpu, indices.dtype),
+    )  # fmt: skip
+    return chosen
+
+
+@triton.jit
+def _row_offsets(
+    row: tl.tensor, per_frame: tl.tensor, stride_t: tl.tensor, stride_p: tl.tensor
+) -> tl.tensor:
+    return (row // per_frame).to(tl.int64) * stride_t + (row % per_frame).to(tl.int64) * stride_p
+
+
+@triton.jit
+def _is_intact(
+    flags_ptr: tl.tensor | None, has_flags: tl.tensor, row: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """`inside`, less the rows that any block of channels has flagged as broken."""
+    if flags_ptr is not None:
+        flags = tl.load(flags_ptr + row[None, :], mask=has_flags & inside[None, :], other=0)
+        inside &= tl.max(flags, 0) == 0
+    return inside
+
+
+@triton.jit
+def _measure_split(
+    columns_ptr: tl.tensor,
+    stride_t: tl.tensor,
+    stride_p: tl.tensor,
+    per_frame: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    wanted: tl.tensor,
+    flags_ptr: tl.tensor | None,
+    has_flags: tl.tensor | None,
+    BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The mean of rows `[first, last)` and their squared deviations from it, per column.
+
+    Each of the tile's rows runs Welford's update by itself, so threads never meet in the loop.
+    Values are taken relative to the first row, so a large mean costs no precision.
+    """
+    row = first + tl.arange(0, 1)
+    intact = _is_intact(flags_ptr, has_flags, row, row < last)
+    offsets = _row_offsets(row, per_frame, stride_t, stride_p)
+    origin = tl.load(columns_ptr + offsets[:, None], mask=intact[:, None] & wanted, other=0.0)
+    origin = origin.to(tl.float32)
+
+    count = tl.zeros((BLOCK_N, 1), tl.float32)
+    mean = tl.zeros((BLOCK_N, wanted.shape[1]), tl.float32)
+    squares = tl.zeros_like(mean)
+    for start in tl.range(first, last, BLOCK_N, num_stages=STAGES):
+        rows = start + tl.arange(0, BLOCK_N)
+        live = _is_intact(flags_ptr, has_flags, rows, rows < last)
+        at = _row_offsets(rows, per_frame, stride_t, stride_p)
+        x = tl.load(columns_ptr + at[:, None], mask=live[:, None] & wanted, other=0.0)
+        arrived = (rows < last).to(tl.float32)[:, None]
+        count += arrived
+        weight = arrived / tl.maximum(count, 1.0)
+        delta = x.to(tl.float32) - origin - mean
+        mean += delta * weight
+        squares += delta * (arrived - weight) * delta
+
+    pooled = tl.sum(count * mean, 0, keep_dims=True) / (last - first)
+    squares += count * (mean - pooled) * (mean - pooled)
+    return origin.to(tl.float64) + pooled.to(tl.float64), tl.sum(squares, 0, keep_dims=True)
+
+
+@triton.jit(do_not_specialize=["rows", "per_frame", "per_split"])
+def _moments_kernel(
+    tokens_ptr: tl.tensor,
+    stride_t: tl.tensor,
+    stride_p: tl.tensor,
+    stride_d: tl.tensor,
+    rows: tl.tensor,
+    per_frame: tl.tensor,
+    per_split: tl.tensor,
+    moments_ptr: tl.tensor,
+    spoiled_ptr: tl.tensor,
+    broken_ptr: tl.tensor,
+    ticket_ptr: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """One program owns a block of channels in one split, and writes their moments.
+
+    A non-finite value always spoils its column's moments, so the loop needs no check. Only a
+    program that finds them spoiled reads its rows again, to flag the broken ones.
+    """
+    program = tl.program_id(0)
+    split = program // tl.cdiv(D, BLOCK_D)
+    block = program % tl.cdiv(D, BLOCK_D)
+    first = split * per_split
+    last = tl.minimum(first + per_split, rows)
+    column = block * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    columns_ptr = tokens_ptr + column.to(tl.int64) * stride_d
+    wanted = column < D
+
+    mean, squares = _measure_split(
+        columns_ptr, stride_t, stride_p, per_frame, first, last, wanted, None, None, BLOCK_N, STAGES
+    )
+    out_ptr = moments_ptr + split.to(tl.int64) * 2 * D + column
+    tl.store(out_ptr, mean, mask=wanted)
+    tl.store(out_ptr + D, squares, mask=wanted)
+
+    spoiled = tl.min(is_finite(squares).to(tl.int32)) == 0
+    tl.store(spoiled_ptr + program, spoiled.to(tl.int8))
+    if spoiled:
+        for start in range(first, last, BLOCK_N):
+            row = start + tl.arange(0, BLOCK_N)
+            at = _row_offsets(row, per_frame, stride_t, stride_p)
+            x = tl.load(columns_ptr + at[:, None], mask=(row < last)[:, None] & wanted, other=0.0)
+            broken = tl.min(is_finite(x.to(tl.float32)).to(tl.int32), 1) == 0
+            tl.store(broken_ptr + block.to(tl.int64) * rows + row, broken.to(tl.int8), row < last)
+    if program == 0:
+        tl.store(ticket_ptr, 0)  # For the next launch, which spares a launch to zero it.
+
+
+@triton.jit
+def _any_set(flags_ptr: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    seen = tl.zeros((BLOCK,), tl.int8)
+    for start in range(0, n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        seen |= tl.load(flags_ptr + at, mask=at < n, other=0)
+    return tl.max(seen, 0) > 0
+
+
+@triton.jit
+def _pool_splits(
+    means_ptr: tl.tensor,
+    wanted: tl.tensor,
+    rows: tl.tensor,
+    per_split: tl.tensor,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Each column's variance: the splits' squared deviations, plus those between their means.
+
+    The means are taken relative to the first split's, in float64, so nothing cancels.
+    """
+    splits = tl.cdiv(rows, per_split)
+    origin = tl.load(means_ptr, mask=wanted, other=0.0)
+    total = tl.zeros((BLOCK, wanted.shape[1]), tl.float64)
+    squares = tl.zeros_like(total)
+    for start in range(0, splits, BLOCK):
+        split = (start + tl.arange(0, BLOCK)[:, None]).to(tl.int64)
+        mask = (split < splits) & wanted
+        count = tl.minimum(tl.maximum(rows - split * per_split, 0), per_split).to(tl.float64)
+        shift = tl.load(means_ptr + split * 2 * D, mask=mask, other=0.0) - origin
+        total += count * shift
+        squares += count * shift * shift + tl.load(means_ptr + split * 2 * D + D, mask, other=0.0)
+    mean = tl.sum(total, 0, keep_dims=True) / rows
+    return tl.sum(squares, 0, keep_dims=True) / rows - mean * mean
+
+
+@triton.jit(do_not_specialize=["rows", "per_frame", "per_split", "count"])
+def _variance_kernel(
+    tokens_ptr: tl.tensor,
+    stride_t: tl.tensor,
+    stride_p: tl.tensor,
+    stride_d: tl.tensor,
+    rows: tl.tensor,
+    per_frame: tl.tensor,
+    per_split: tl.tensor,
+    moments_ptr: tl.tensor,
+    spoiled_ptr: tl.tensor,
+    broken_ptr: tl.tensor,
+    ticket_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    chosen_ptr: tl.tensor,
+    indices_ptr: tl.tensor | None,
+    count: tl.tensor,
+    D: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCKS_PADDED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    """One program owns a block of channels in all splits, and writes their variances as keys.
+
+    It reads tokens only to repair a spoiled split. The last program to finish selects among all
+    the keys, so the result does not depend on which one that is.
+    """
+    column = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    wanted = column < D
+    splits = tl.cdiv(rows, per_split)
+
+    if _any_set(spoiled_ptr, splits * BLOCKS, 1024):
+        columns_ptr = tokens_ptr + column.to(tl.int64) * stride_d
+        block = tl.arange(0, BLOCKS_PADDED)[:, None]
+        flags_ptr = broken_ptr + block.to(tl.int64) * rows
+        for split in range(splits):
+            spoiled = tl.load(spoiled_ptr + split * BLOCKS + block, mask=block < BLOCKS, other=0)
+            if tl.max(spoiled) > 0:
+                first = split * per_split
+                last = tl.minimum(first + per_split, rows)
+                mean, squares = _measure_split(
+                    columns_ptr, stride_t, stride_p, per_frame, first, last, wanted,
+                    flags_ptr, spoiled > 0, BLOCK_N, 1,
+                )  # fmt: skip
+                out_ptr = moments_ptr + tl.cast(split, tl.int64) * 2 * D + column
+                tl.store(out_ptr, mean, mask=wanted)
+                tl.store(out_ptr + D, squares, mask=wanted)
+        tl.debug_barrier()
+
+    variance = _pool_splits(moments_ptr + column, wanted, rows, per_split, D, BLOCK_N)
+    variance = tl.abs(
+        variance.to(tl.float32)
+    )  # Clears the sign of a zero, which a key must not have.
+    variance = tl.where(is_finite(variance), variance, INFINITY)
+    tl.store(keys_ptr + column, variance.to(tl.int32, bitcast=True), mask=wanted)
+
+    if is_last_program(ticket_ptr):
+        select_smallest(keys_ptr, chosen_ptr, indices_ptr, D, count, 31, BLOCK_KEYS)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _mark_kernel(
+    indices_ptr: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    chosen_ptr: tl.tensor,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program clears the mask and then sets it. Repeated indices store the same value."""
+    lanes = tl.arange(0, BLOCK)
+    for start in range(0, D, BLOCK):
+        tl.store(chosen_ptr + start + lanes, 0, mask=start + lanes < D)
+    tl.debug_barrier()
+    for start in range(0, count, BLOCK):
+        at = start + lanes.to(tl.int64)
+        index = tl.load(indices_ptr + at * stride, mask=at < count, other=0)
+        tl.store(chosen_ptr + tl.minimum(tl.maximum(index, 0), D - 1), 1, mask=at < count)

@@ -1,0 +1,241 @@
+"""VidCom2's second stage: each token's Gaussian similarity to its frame and to the video.
+
+The chosen channels act as a mask and are never gathered, so every read is of whole rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokensieve.autotune import Config, Gpu, Tunable, bucket
+from tokensieve.kernels._primitives import cdiv, is_finite
+
+MIN_NORM = tl.constexpr(1e-12)
+
+# Unit tokens are at most 2 from a centre, so a similarity lies in [1.04, 10]. Counted from 1.0,
+# the float32 values below 16.0 fit in 25 bits. The largest key marks a non-finite token.
+KEY_BITS = tl.constexpr(25)
+BITS_OF_ONE = tl.constexpr(0x3F800000)
+BROKEN_KEY = tl.constexpr(2**25 - 1)
+
+# Fewer rows and a slab's partial centre costs as much as its tokens; more and its sum drifts.
+MIN_SLAB_ROWS, MAX_SLAB_ROWS = 16, 128
+
+
+class Scores(NamedTuple):
+    to_video: Tensor
+    """`[T, P]` float32."""
+    to_frame: Tensor
+    """`[T, P]` float32."""
+    keys: Tensor
+    """`[T, P]` int32, ordered as `to_video + to_frame` is, with non-finite tokens last."""
+    tile_sums: Tensor
+    """`[T, tiles]` float64, which add up to each frame's sum of `to_video`."""
+
+
+@Tunable
+def norms_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
+    rows = min(max(8192 // channels, 1), 16)
+    warps = min(max(channels // 512, 4), 16)
+    return {
+        "programs": gpu.multiprocessors * max(16 // warps, 1),
+        "BLOCK_P": rows,
+        # Each further stage is a tile in shared memory, of which some GPUs have only 64 KiB.
+        "STAGES": 1 + min(48 * 1024 // (rows * channels * dtype.itemsize), 2),
+        "num_warps": warps,
+    }
+
+
+@Tunable
+def centres_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
+    width = min(max(channels // gpu.multiprocessors, 32), 128)
+    return {"BLOCK_T": 1024 // width, "BLOCK_S": 4, "BLOCK_D": width, "num_warps": 8}
+
+
+@Tunable
+def scores_config(gpu: Gpu, dtype: torch.dtype) -> Config:
+    return {"BLOCK_P": 16, "BLOCK_D": 512 // dtype.itemsize, "STAGES": 3, "num_warps": 4}
+
+
+def score_tokens(gpu: Gpu, tokens: Tensor, chosen: Tensor) -> Scores:
+    """Score `[T, P, D]` over the channels of the `[D]` mask `chosen`."""
+    frames, per_frame, channels = tokens.shape
+    video = (tokens, *tokens.stride(), per_frame, chosen)
+
+    config = norms_config(gpu, tokens.dtype, channels)
+    per_slab = cdiv(per_frame, max(1, config["programs"] // frames))
+    per_slab = min(max(per_slab, MIN_SLAB_ROWS), MAX_SLAB_ROWS)
+    slabs = cdiv(per_frame, per_slab)
+    scales = tokens.new_empty((frames, per_frame), dtype=torch.float32)
+    slab_sums = tokens.new_empty((frames, slabs, channels), dtype=torch.float32)
+    _norms_kernel[(frames * slabs,)](
+        *video, slabs, scales, slab_sums,
+        D=channels, D_PADDED=bucket(channels), BLOCK_P=config["BLOCK_P"], STAGES=config["STAGES"],
+        num_warps=config["num_warps"],
+    )  # fmt: skip
+
+    config = centres_config(gpu, tokens.dtype, channels)
+    centres = tokens.new_empty((1 + frames, channels), dtype=torch.float32)
+    _centres_kernel[(cdiv(channels, config["BLOCK_D"]),)](
+        slab_sums, frames, per_frame, slabs, centres, D=channels, **config
+    )
+
+    config = scores_config(gpu, tokens.dtype)
+    tiles = cdiv(per_frame, config["BLOCK_P"])
+    scores = Scores(
+        to_video=torch.empty_like(scales),
+        to_frame=torch.empty_like(scales),
+        keys=torch.empty_like(scales, dtype=torch.int32),
+        tile_sums=tokens.new_empty((frames, tiles), dtype=torch.float64),
+    )
+    _scores_kernel[(frames * tiles,)](*video, scales, centres, *scores, D=channels, **config)
+    return scores
+
+
+@triton.jit(do_not_specialize=["per_frame", "slabs"])
+def _norms_kernel(
+    tokens_ptr: tl.tensor,
+    stride_t: tl.tensor,
+    stride_p: tl.tensor,
+    stride_d: tl.tensor,
+    per_frame: tl.tensor,
+    chosen_ptr: tl.tensor,
+    slabs: tl.tensor,
+    scales_ptr: tl.tensor,
+    slab_sums_ptr: tl.tensor,
+    D: tl.constexpr,
+    D_PADDED: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """One program owns a *slab* of one frame's tokens: it writes their scales and unit sum.
+
+    A scale is 1 / norm, or 0 for a non-finite token. Whole rows stay in registers, so one read
+    serves both the norm and the sum. D is a constant so that the padding takes no registers.
+    """
+    program = tl.program_id(0)
+    frame = (program // slabs).to(tl.int64)
+    per_slab = tl.cdiv(per_frame, slabs)
+    first = program % slabs * per_slab
+    last = tl.minimum(first + per_slab, per_frame)
+    column = tl.arange(0, D_PADDED)[None, :]
+    columns_ptr = tokens_ptr + frame * stride_t + column.to(tl.int64) * stride_d
+    chosen = tl.load(chosen_ptr + column, mask=column < D, other=0)
+
+    total = tl.zeros((BLOCK_P, D_PADDED), tl.float32)
+    for start in tl.range(first, last, BLOCK_P, num_stages=STAGES):
+        row = start + tl.arange(0, BLOCK_P)[:, None]
+        mask = (row < last) & (column < D)
+        x = tl.load(columns_ptr + row.to(tl.int64) * stride_p, mask=mask, other=0.0).to(tl.float32)
+        # Times zero, a NaN or an infinity in any other channel still reaches the norm.
+        x = tl.where(chosen, x, x * 0.0)
+        norm = tl.sqrt_rn(tl.sum(x * x, 1, keep_dims=True))
+        finite = is_finite(norm)
+        scale = tl.where(finite, tl.div_rn(1.0, tl.maximum(norm, MIN_NORM)), 0.0)
+        tl.store(scales_ptr + frame * per_frame + row, scale, mask=row < last)
+        total = tl.where(finite, total + x * scale, total)
+
+    out_ptr = slab_sums_ptr + program.to(tl.int64) * D + column
+    tl.store(out_ptr, tl.sum(total, 0, keep_dims=True), mask=column < D)
+
+
+@triton.jit(do_not_specialize=["frames", "per_frame", "slabs"])
+def _centres_kernel(
+    slab_sums_ptr: tl.tensor,
+    frames: tl.tensor,
+    per_frame: tl.tensor,
+    slabs: tl.tensor,
+    centres_ptr: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """One program owns a block of channels, and adds the slabs up in float64, in a fixed order.
+
+    Row 0 of the centres is the video's, and row 1 + t is frame t's.
+    """
+    column = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)
+    per_token = 1.0 / per_frame.to(tl.float64)
+    video = tl.zeros((BLOCK_T, BLOCK_D), tl.float64)
+    for first_frame in range(0, frames, BLOCK_T):
+        frame = (first_frame + tl.arange(0, BLOCK_T)[:, None]).to(tl.int64)
+        wanted = (frame < frames) & (column < D)
+        sums_ptr = slab_sums_ptr + frame * slabs * D + column
+        total = tl.zeros((BLOCK_T, BLOCK_D), tl.float64)
+        for first_slab in range(0, slabs, BLOCK_S):
+            for step in tl.static_range(BLOCK_S):  # Unrolled, so the loads overlap.
+                slab = tl.cast(first_slab + step, tl.int64)
+                part = tl.load(sums_ptr + slab * D, mask=wanted & (slab < slabs), other=0.0)
+                total += part.to(tl.float64)
+        centre = total * per_token
+        tl.store(centres_ptr + (1 + frame) * D + column, centre.to(tl.float32), mask=wanted)
+        video += centre
+    tl.store(centres_ptr + column, (tl.sum(video, 0) / frames).to(tl.float32), mask=column < D)
+
+
+@triton.jit
+def _gaussians(distance: tl.tensor) -> tl.tensor:
+    """Σ exp(−d / 2α). Squaring one `exp` four times would multiply its error by 16."""
+    total = tl.zeros_like(distance)
+    for i in tl.static_range(5):
+        total += tl.exp(distance * (-4.0 / (1 << i)))
+    return total
+
+
+@triton.jit(do_not_specialize=["per_frame"])
+def _scores_kernel(
+    tokens_ptr: tl.tensor,
+    stride_t: tl.tensor,
+    stride_p: tl.tensor,
+    stride_d: tl.tensor,
+    per_frame: tl.tensor,
+    chosen_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    centres_ptr: tl.tensor,
+    to_video_ptr: tl.tensor,
+    to_frame_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    tile_sums_ptr: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """One program owns a tile of one frame's tokens, and writes their `Scores`.
+
+    Distances are sums of squared differences: |x|² − 2x·c + |c|² would cancel where tokens are
+    alike. A non-finite token is not read, and so scores as zeros do.
+    """
+    program = tl.program_id(0)
+    tiles = tl.cdiv(per_frame, BLOCK_P)
+    frame = (program // tiles).to(tl.int64)
+    row = program % tiles * BLOCK_P + tl.arange(0, BLOCK_P)
+    inside = row < per_frame
+    token = frame * per_frame + row
+    rows_ptr = tokens_ptr + frame * stride_t + row.to(tl.int64)[:, None] * stride_p
+    scale = tl.load(scales_ptr + token, mask=inside, other=0.0)
+
+    from_video = tl.zeros((BLOCK_P, BLOCK_D), tl.float32)
+    from_frame = tl.zeros((BLOCK_P, BLOCK_D), tl.float32)
+    for start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+        column = start + tl.arange(0, BLOCK_D)[None, :]
+        wanted = column < D
+        x = tl.load(rows_ptr + column.to(tl.int64) * stride_d, (scale > 0)[:, None] & wanted, 0.0)
+        chosen = tl.load(chosen_ptr + column, mask=wanted, other=0)
+        unit = tl.where(chosen, x.to(tl.float32), 0.0) * scale[:, None]
+        gap = unit - tl.load(centres_ptr + column, mask=wanted, other=0.0)
+        from_video += gap * gap
+        gap = unit - tl.load(centres_ptr + (1 + frame) * D + column, mask=wanted, other=0.0)
+        from_frame += gap * gap
+
+    to_video = _gaussians(tl.sum(from_video, 1))
+    to_frame = _gaussians(tl.sum(from_frame, 1))
+    key = (to_video + to_frame).to(tl.int32, bitcast=True) - BITS_OF_ONE
+    tl.store(to_video_ptr + token, to_video, mask=inside)
+    tl.store(to_frame_ptr + token, to_frame, mask=inside)
+    tl.store(keys_ptr + token, tl.where(scale > 0, key, BROKEN_KEY), mask=inside)
+    tl.store(tile_sums_ptr + program, tl.sum(tl.where(inside, to_video, 0.0).to(tl.float64), 0))

@@ -1,0 +1,150 @@
+"""Real compiles through the real launchers, for a GPU that is not there.
+
+A stand-in driver lets Triton specialise and compile each launch as it would on the target. Nothing
+runs, so tensors may be uninitialised, or on the meta device, where a host sync raises.
+"""
+
+import dataclasses
+import functools
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+
+from tokensieve.autotune import Gpu
+from tokensieve.kernels import _device
+from tokensieve.perf.proof._patching import Patches
+from tokensieve.perf.proof.targets import TARGETS, Target
+
+MAX_GRID = (2**31 - 1, 65_535, 65_535)
+
+
+class Launch(NamedTuple):
+    """One launch, and the code compiled for it."""
+
+    kernel: str
+    grid: tuple[int, ...]
+    variant: str
+    """A hash, equal for launches that share one compile."""
+    warps: int
+    registers: int
+    spilled: int
+    """Bytes of stack per thread on NVIDIA, and spilled registers on AMD."""
+    shared_bytes: int
+    assembly: str
+    """PTX or AMDGCN."""
+
+
+@dataclasses.dataclass
+class Recording:
+    launches: list[Launch] = dataclasses.field(default_factory=list)
+    torch_ops: list[str] = dataclasses.field(default_factory=list)
+    """What the launchers asked of PyTorch besides allocations and views: hidden launches."""
+    allocated_bytes: int = 0
+    """Scratch and outputs together."""
+
+    @property
+    def compiles(self) -> int:
+        return len({launch.variant for launch in self.launches})
+
+
+@contextmanager
+def recording(target: str) -> Iterator[Recording]:
+    """Record the launches of a block, compiled for one of `TARGETS`."""
+    if _device.INTERPRETING:
+        raise RuntimeError("Triton cannot compile under TRITON_INTERPRET=1: use `proof.worker`")
+    record = Recording()
+
+    @contextmanager
+    def enter(device: torch.device) -> Iterator[Gpu]:
+        with _TorchWatcher(record):
+            yield TARGETS[target].gpu
+
+    with Patches() as patches:
+        patches.replace(_device, "enter", enter)
+        patches.replace(triton.runtime.driver, "_active", _Driver(TARGETS[target]))
+
+        @patches.around(triton.JITFunction, "run")
+        def run(original: Any, function: Any, *args: Any, grid: Any, **kwargs: Any) -> Any:
+            if any(not 0 < size <= limit for size, limit in zip(grid, MAX_GRID, strict=False)):
+                raise ValueError(f"{function.__name__}: a GPU cannot launch the grid {grid}")
+            kernel = original(function, *args, grid=grid, **kwargs)
+            record.launches.append(_describe(kernel)._replace(grid=tuple(grid)))
+            return kernel
+
+        yield record
+
+
+class _TorchWatcher(TorchDispatchMode):
+    def __init__(self, record: Recording) -> None:
+        super().__init__()
+        self._record = record
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        name = op.overloadpacket.__name__
+        if name in ("empty", "empty_like", "empty_strided", "new_empty"):
+            self._record.allocated_bytes += result.nbytes
+        elif not op.is_view or name == "lift_fresh":  # The mark of `torch.tensor(a_list)`.
+            self._record.torch_ops.append(name)
+        return result
+
+
+class _Driver:
+    """As much of a Triton driver as a launch needs."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.utils = self
+
+    def get_current_target(self) -> Any:
+        return GPUTarget(self._target.backend, self._target.architecture, self._target.warp_size)
+
+    def get_current_device(self) -> str:
+        return self._target.gpu.name  # Triton keeps compiled kernels by device.
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+    def get_device_properties(self, device: object) -> dict[str, int]:
+        return {"max_shared_mem": self._target.shared_bytes}
+
+    def load_binary(self, *_: object) -> tuple[object, object, int, int, int]:
+        """The module, the function, registers, spills, and the most threads in a program."""
+        return object(), object(), 0, 0, 1024
+
+    def unload_module(self, module: object) -> None:
+        """Nothing was loaded."""
+
+    def launcher_cls(self, *_: object) -> Any:
+        return lambda *_: None
+
+
+@functools.cache
+def _describe(kernel: Any) -> Launch:
+    if "cubin" in kernel.asm:
+        assembly = kernel.asm["ptx"]
+        report, labels = _resource_usage(kernel.asm["cubin"]), ("REG", "STACK")
+    else:
+        report = assembly = kernel.asm["amdgcn"]
+        labels = ("vgpr_count", "vgpr_spill_count")
+    registers, spilled = (int(re.findall(rf"\b{label}:\s*(\d+)", report)[0]) for label in labels)
+    facts = kernel.metadata
+    return Launch(
+        facts.name, (), facts.hash, facts.num_warps, registers, spilled, facts.shared, assembly
+    )
+
+
+def _resource_usage(cubin: bytes) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

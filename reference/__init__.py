@@ -1,0 +1,1 @@
+"""Readable PyTorch definitions, one module per algorithm. They assume valid arguments."""

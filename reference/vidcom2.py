@@ -1,0 +1,120 @@
+"""VidCom2 in plain PyTorch (Liu et al., EMNLP 2025, arXiv 2505.14454), in the form vLLM ships.
+
+This is the definition, the CPU path and, in float64, the oracle. Every shape is known on the
+host, so it also runs under `torch.compile` and in a CUDA graph.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BANDWIDTHS = (1 / 8, 1 / 4, 1 / 2, 1.0, 2.0)
+TEMPERATURE = 0.01
+MIN_NORM = 1e-12
+
+
+class Selection(NamedTuple):
+    """The K tokens kept from T frames of P tokens."""
+
+    mask: Tensor
+    """`[T, P]` bool, true where a token is kept."""
+    indices: Tensor
+    """`[K]` int64, ascending positions in the flattened `[T·P]` video."""
+    frame_counts: Tensor
+    """`[T]` int64, the tokens kept in each frame. Each is at least 1."""
+
+
+def select(tokens: Tensor, q: float) -> Selection:
+    """Keep the tokens of `[T, P, D]` that are least like their frame and the video."""
+    finite = is_finite(tokens)
+    channels = _low_variance_channels(tokens, finite, max(1, tokens.shape[-1] // 2))
+    to_video, to_frame = _gaussian_similarity(tokens, finite, channels)
+    return pick(to_video, to_frame, finite, q)
+
+
+def low_variance_channels(tokens: Tensor, count: int) -> Tensor:
+    """The `count` channels of `[..., D]` with the lowest variance, ascending."""
+    return _low_variance_channels(tokens, is_finite(tokens), count)
+
+
+def gaussian_similarity(tokens: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's similarity to the video's centre and to its frame's, both `[T, P]`."""
+    return _gaussian_similarity(tokens, is_finite(tokens), channels)
+
+
+def retained_count(frames: int, per_frame: int, q: float) -> int:
+    """K, truncated in Python floats, as vLLM does when it sizes its placeholders."""
+    total = frames * per_frame
+    count: int = torch.sym_max(frames, torch.sym_min(total, torch.sym_int(total * (1.0 - q))))
+    return count
+
+
+def is_finite(tokens: Tensor) -> Tensor:
+    """`[..., D]` -> `[...]` bool. Two reductions spare a temporary of the input's size."""
+    return tokens.amax(-1).isfinite() & tokens.amin(-1).isfinite()
+
+
+def channel_variance(tokens: Tensor, finite: Tensor) -> Tensor:
+    """Population variance over all tokens, `[D]`."""
+    x = _statistics_copy(tokens, finite).reshape(-1, tokens.shape[-1])
+    x -= x[0].clone()  # Makes a constant channel's variance exactly 0, whatever the rounding.
+    x -= x.mean(0)
+    return x.square_().mean(0)
+
+
+def frame_budgets(to_video: Tensor, q: float) -> Tensor:
+    """Tokens per frame, `[T]`: a frame unlike the video gets up to twice the even share."""
+    frames, per_frame = to_video.shape
+    # Most frames have p near 0, so they all land on a half together and float32 would round
+    # them all the wrong way. Apple's GPUs have nothing wider.
+    wide = torch.float32 if to_video.is_mps else torch.float64
+    p = torch.softmax(-to_video.to(wide).mean(1) / TEMPERATURE, dim=0)
+    share = ((1 - q) * (1 + (p - 1 / frames))).clamp(max=1)
+    return (share * per_frame).round().long().clamp(1, per_frame)
+
+
+def pick(to_video: Tensor, to_frame: Tensor, finite: Tensor, q: float) -> Selection:
+    """Fill each frame's budget, then add or drop tokens until exactly K are left."""
+    frames, per_frame = to_video.shape
+    similarity = (to_video + to_frame).masked_fill(~finite, torch.inf)
+    budgets = frame_budgets(to_video, q).minimum(finite.sum(1)).clamp(min=1)
+    rank = similarity.argsort(dim=1, stable=True).argsort(dim=1)
+
+    # Tier 0 is each frame's best token, 1 the rest of its budget, 2 the others. The first K by
+    # (tier, similarity, index) are what dropping or adding one token at a time would leave.
+    tier = (rank > 0).long() + (rank >= budgets[:, None]).long()
+    order = similarity.flatten().argsort(stable=True)
+    order = order[tier.flatten()[order].argsort(stable=True)]
+    indices = order[: retained_count(frames, per_frame, q)].sort().values
+
+    mask = finite.new_zeros(frames * per_frame).index_fill(0, indices, True).view(frames, per_frame)
+    return Selection(mask, indices, mask.sum(1))
+
+
+def _low_variance_channels(tokens: Tensor, finite: Tensor, count: int) -> Tensor:
+    variance = channel_variance(tokens, finite).nan_to_num(nan=torch.inf, posinf=torch.inf)
+    return variance.argsort(stable=True)[:count].sort().values
+
+
+def _gaussian_similarity(tokens: Tensor, finite: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
+    channels = channels.long().clamp(0, tokens.shape[-1] - 1).sort().values
+    x = _statistics_copy(tokens.gather(-1, channels.expand(*finite.shape, -1)), finite)
+    x[..., 1:] *= channels[1:] != channels[:-1]  # A channel named twice counts once.
+    x /= x.square().sum(-1, keepdim=True).sqrt().clamp(min=MIN_NORM)
+
+    frame_centres = x.mean(1, keepdim=True)
+    video_centre = frame_centres.mean(0)
+    return _gaussians(x, video_centre), _gaussians(x, frame_centres)
+
+
+def _gaussians(x: Tensor, centre: Tensor) -> Tensor:
+    distance = (x - centre).square_().sum(-1)
+    return torch.stack([torch.exp(-distance / (2 * alpha)) for alpha in BANDWIDTHS]).sum(0)
+
+
+def _statistics_copy(tokens: Tensor, finite: Tensor) -> Tensor:
+    """A contiguous copy in float32 or wider, with each non-finite token set to zeros."""
+    dtype = torch.promote_types(tokens.dtype, torch.float32)
+    x = tokens.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return x.masked_fill_(~finite[..., None], 0)

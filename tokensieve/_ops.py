@@ -1,0 +1,54 @@
+"""What all public ops share: the choice of backend, and registration with PyTorch."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Backend = Literal["auto", "triton", "reference"]
+
+_LIBRARY = torch.library.Library("tokensieve", "DEF")
+
+
+def register(algorithm: str, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turn a fake implementation into the op `tokensieve::<algorithm>_<function>`.
+
+    `schema` is that of `<function>` in `kernels/` and `reference/`, plus a last `str backend`.
+    Its first argument is the tensor whose device decides `auto`.
+    """
+    function = schema.partition("(")[0]
+    name = f"{algorithm}_{function}"
+
+    def run(*arguments: Any) -> Any:
+        *inputs, backend = arguments
+        package = "kernels" if uses_triton(inputs[0], backend) else "reference"
+        return _implementation(package, algorithm, function)(*inputs)
+
+    def decorate(fake: Callable[..., Any]) -> Callable[..., Any]:
+        _LIBRARY.define(f"{algorithm}_{schema}")
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tokensieve::{name}", fake, lib=_LIBRARY)
+        op: Callable[..., Any] = getattr(torch.ops.tokensieve, name).default
+        return op
+
+    return decorate
+
+
+def uses_triton(tensor: Tensor, backend: str) -> bool:
+    return backend == "triton" or (backend == "auto" and tensor.is_cuda)
+
+
+def detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+@functools.cache
+def _implementation(package: str, algorithm: str, function: str) -> Any:
+    """Imported on first use, so that `import tokensieve` does not import Triton."""
+    if package == "kernels" and importlib.util.find_spec("triton") is None:
+        raise ValueError("the Triton backend needs the triton package; pass backend='reference'")
+    return getattr(importlib.import_module(f"tokensieve.{package}.{algorithm}"), function)

@@ -1,0 +1,72 @@
+"""Argument checks. They read only shapes, dtypes and host values, so they never sync."""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+from tokensieve._ops import uses_triton
+
+_BACKENDS = ("auto", "triton", "reference")
+_KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_INDICES = (torch.int64, torch.int32)
+
+
+def floats(name: str, value: object, layout: str, backend: str) -> None:
+    """A float tensor that `backend` can take, with the dimensions of `layout`, like "[N, D]"."""
+    if backend not in _BACKENDS:
+        raise ValueError(f"backend must be 'auto', 'triton' or 'reference', got {backend!r}")
+    tensor = _tensor(name, value, layout)
+    if tensor.dtype in _KERNEL_FLOATS:
+        return
+    if tensor.dtype != torch.float64 or uses_triton(tensor, backend):
+        raise TypeError(
+            f"{name} must be float32, float16 or bfloat16 (or float64 on the reference backend), "
+            f"got {tensor.dtype}"
+        )
+
+
+def indices(name: str, value: object, layout: str, device: torch.device) -> None:
+    """An index tensor on `device`, with the dimensions of `layout`."""
+    tensor = _tensor(name, value, layout)
+    if tensor.dtype not in _INDICES:
+        raise TypeError(f"{name} must be int64 or int32, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on the tokens' device, {device}, got {tensor.device}")
+
+
+def integer(name: str, value: object, low: int, high: int | None = None) -> int:
+    """An integer in `[low, high]`, from Python, NumPy or a 0-d CPU tensor."""
+    if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu:
+        value = value.item()
+    if not isinstance(value, int | torch.SymInt | numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {_describe(value)}")
+    number: int = torch.sym_int(value)
+    if number < low or (high is not None and number > high):
+        allowed = f"at least {low}" if high is None else f"from {low} to {high:,}"
+        raise ValueError(f"{name} must be {allowed}, got {number:,}")
+    return number
+
+
+def fraction(name: str, value: object) -> float:
+    """A number in [0, 1)."""
+    if not isinstance(value, float | numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number in [0, 1), got {_describe(value)}")
+    if not 0 <= float(value) < 1:
+        raise ValueError(f"{name} must be a fraction in [0, 1), got {value}")
+    return float(value)
+
+
+def _tensor(name: str, value: object, layout: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor {layout}, got {_describe(value)}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor {layout}, got a sparse or nested one")
+    commas = layout.count(",")
+    if value.ndim < commas if "..." in layout else value.ndim != commas + 1:
+        raise ValueError(f"{name} must have shape {layout}, got {list(value.shape)}")
+    return value
+
+
+def _describe(value: object) -> str:
+    return repr(value) if isinstance(value, str | numbers.Number | None) else type(value).__name__

@@ -1,0 +1,210 @@
+"""VidCom2 video token pruning (Liu et al., EMNLP 2025, arXiv 2505.14454).
+
+It keeps the tokens least like their own frame and least like the video, and gives unusual frames
+a larger share. Shapes are T frames of P tokens with D channels.
+
+Every op takes `backend`: `"auto"` is Triton for GPU tensors and the reference elsewhere. Tokens
+are float32, float16 or bfloat16 with any strides, and the reference also takes float64.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tokensieve import _ops, _validate
+from tokensieve._ops import Backend
+from tokensieve.reference.vidcom2 import Selection, retained_count
+
+__all__ = [
+    "Selection",
+    "compute_retained_tokens_count",
+    "compute_retention_mask",
+    "gaussian_similarity",
+    "low_variance_channels",
+    "select",
+]
+
+_MAX_CHANNELS = 65_536  # A row must fit in one program.
+_MAX_FRAMES = 65_536  # Each frame's program weighs all the frames.
+_MAX_TOKENS = 2**30  # Tokens are numbered in 32 bits; element offsets have 64.
+
+
+def select(tokens: Tensor, q: float, *, backend: Backend = "auto") -> Selection:
+    """Prune the fraction `q` of a video's tokens.
+
+    Exactly `compute_retained_tokens_count(P, T, q)` tokens stay, at least one in each frame. Ties
+    go to the lowest index. A token with a NaN or an infinity counts as zeros and is kept last.
+
+    Args:
+        tokens: `[T, P, D]`.
+        q: The fraction to prune, in [0, 1).
+
+    Returns:
+        `mask` `[T, P]` bool, `indices` `[K]` int64 ascending, and `frame_counts` `[T]` int64.
+
+    Example:
+        >>> tokens = torch.randn(8, 64, 576)
+        >>> kept = tokens.flatten(0, 1)[select(tokens, 0.75).indices]
+        >>> kept.shape
+        torch.Size([128, 576])
+    """
+    _check_tokens("tokens", tokens, "[T, P, D]", backend)
+    _validate.integer("the number of frames", tokens.shape[0], 0, _MAX_FRAMES)
+    q = _validate.fraction("q", q)
+    if tokens.numel() == 0:
+        frames = tokens.shape[0]
+        return Selection(
+            tokens.new_zeros(tokens.shape[:2], dtype=torch.bool),
+            tokens.new_zeros(0, dtype=torch.int64),
+            tokens.new_zeros(frames, dtype=torch.int64),
+        )
+    return Selection(*_select(_ops.detached(tokens), q, backend))
+
+
+def low_variance_channels(tokens: Tensor, count: int, *, backend: Backend = "auto") -> Tensor:
+    """The channels of lowest population variance. `select` uses `max(1, D // 2)` of them.
+
+    Args:
+        tokens: `[..., D]`.
+        count: From 0 to D.
+
+    Returns:
+        `[count]` int64, ascending.
+
+    Example:
+        >>> low_variance_channels(torch.tensor([[0.0, 5.0, 1.0], [9.0, 5.0, 2.0]]), 2)
+        tensor([1, 2])
+    """
+    _check_tokens("tokens", tokens, "[..., D]", backend)
+    count = _validate.integer("count", count, 0, tokens.shape[-1])
+    if tokens.numel() == 0 or count == 0:
+        return torch.arange(count, device=tokens.device)  # With no tokens, all channels tie.
+    channels: Tensor = _low_variance_channels(_ops.detached(tokens), count, backend)
+    return channels
+
+
+def gaussian_similarity(
+    tokens: Tensor, channels: Tensor, *, backend: Backend = "auto"
+) -> tuple[Tensor, Tensor]:
+    """How like the video, and how like its own frame, each token is over `channels`.
+
+    A token with a NaN or an infinity in any channel scores as a token of zeros does.
+
+    Args:
+        tokens: `[T, P, D]`.
+        channels: `[C]` int64 or int32, on the same device. They are a set: order and repeats do
+            not matter, and each is clamped to [0, D − 1].
+
+    Returns:
+        `to_video` and `to_frame`, both `[T, P]` float32 (float64 for float64 tokens), at most 5.
+
+    Example:
+        >>> gaussian_similarity(torch.ones(1, 2, 4), torch.arange(4))
+        (tensor([[5., 5.]]), tensor([[5., 5.]]))
+    """
+    _check_tokens("tokens", tokens, "[T, P, D]", backend)
+    _validate.indices("channels", channels, "[C]", tokens.device)
+    if tokens.numel() == 0:
+        return _empty_similarity(tokens), _empty_similarity(tokens)
+    to_video, to_frame = _gaussian_similarity(_ops.detached(tokens), channels, backend)
+    return to_video, to_frame
+
+
+def compute_retained_tokens_count(tokens_per_frame: int, num_frames: int, q: float) -> int:
+    """The number of tokens that pruning keeps. A drop-in for vLLM's function of this name.
+
+    Example:
+        >>> compute_retained_tokens_count(100, 10, 0.9)  # 1 − 0.9 is just under 0.1.
+        99
+    """
+    return retained_count(
+        _validate.integer("num_frames", num_frames, 0),
+        _validate.integer("tokens_per_frame", tokens_per_frame, 0),
+        _validate.fraction("q", q),
+    )
+
+
+def compute_retention_mask(
+    video_embeds: Tensor,
+    video_size_thw: Sequence[int] | Tensor,
+    spatial_merge_size: int,
+    q: float,
+    *,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`select`'s mask for a flattened video. A drop-in for vLLM's function of this name.
+
+    Args:
+        video_embeds: `[T·P, D]`, where P = (H // merge)·(W // merge).
+        video_size_thw: (T, H, W). A tensor on the GPU costs one host sync.
+        spatial_merge_size: The vision encoder's merge factor.
+        q: The fraction to prune, in [0, 1).
+
+    Returns:
+        `[T·P]` bool.
+
+    Example:
+        >>> int(compute_retention_mask(torch.randn(4 * 49, 64), (4, 14, 14), 2, 0.5).sum())
+        98
+    """
+    _check_tokens("video_embeds", video_embeds, "[T·P, D]", backend)
+    merge = _validate.integer("spatial_merge_size", spatial_merge_size, 1)
+    frames, height, width = _video_size(video_size_thw)
+    per_frame = (height // merge) * (width // merge)
+    rows, channels = video_embeds.shape
+    if rows != frames * per_frame:
+        raise ValueError(
+            f"video_embeds must have {frames * per_frame} rows for video_size_thw "
+            f"{(frames, height, width)} and spatial_merge_size {merge}, got {rows}"
+        )
+    tokens = video_embeds.view(frames, per_frame, channels)
+    return select(tokens, q, backend=backend).mask.flatten()
+
+
+def _video_size(size: Sequence[int] | Tensor) -> list[int]:
+    values = size.tolist() if hasattr(size, "tolist") else size
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"video_size_thw must be a list, tuple or tensor (T, H, W), got {size!r}")
+    if len(values) != 3:
+        raise ValueError(f"video_size_thw must be three integers (T, H, W), got {values}")
+    return [_validate.integer("each entry of video_size_thw", value, 0) for value in values]
+
+
+def _check_tokens(name: str, tokens: Tensor, layout: str, backend: str) -> None:
+    _validate.floats(name, tokens, layout, backend)
+    channels = tokens.shape[-1]
+    if not 1 <= channels <= _MAX_CHANNELS:
+        raise ValueError(f"{name} must have 1 to {_MAX_CHANNELS:,} channels, got {channels:,}")
+    if tokens.numel() > _MAX_TOKENS * channels:
+        raise ValueError(f"{name} may hold {_MAX_TOKENS:,} tokens, got shape {list(tokens.shape)}")
+
+
+def _empty_similarity(tokens: Tensor) -> Tensor:
+    dtype = torch.promote_types(tokens.dtype, torch.float32)
+    return tokens.new_empty(tokens.shape[:2], dtype=dtype)
+
+
+@_ops.register("vidcom2", "select(Tensor tokens, float q, str backend) -> (Tensor, Tensor, Tensor)")
+def _select(tokens: Tensor, q: float, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    frames, per_frame, _ = tokens.shape
+    return (
+        tokens.new_empty((frames, per_frame), dtype=torch.bool),
+        tokens.new_empty(retained_count(frames, per_frame, q), dtype=torch.int64),
+        tokens.new_empty(frames, dtype=torch.int64),
+    )
+
+
+@_ops.register(
+    "vidcom2", "low_variance_channels(Tensor tokens, SymInt count, str backend) -> Tensor"
+)
+def _low_variance_channels(tokens: Tensor, count: int, backend: str) -> Tensor:
+    return tokens.new_empty(count, dtype=torch.int64)
+
+
+@_ops.register(
+    "vidcom2",
+    "gaussian_similarity(Tensor tokens, Tensor channels, str backend) -> (Tensor, Tensor)",
+)
+def _gaussian_similarity(tokens: Tensor, channels: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    return _empty_similarity(tokens), _empty_similarity(tokens)
