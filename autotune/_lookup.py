@@ -16,6 +16,8 @@ class Gpu(NamedTuple):
 
     name: str
     multiprocessors: int
+    shared_bytes: int
+    """The most shared memory that one program may use."""
 
 
 def bucket(size: int) -> int:

@@ -15,7 +15,7 @@ from tokensieve.autotune import Gpu
 INTERPRETING = not isinstance(tl.sum, triton.JITFunction)
 
 # Few multiprocessors, so that small inputs exercise both the grids and the loops.
-INTERPRETER = Gpu("interpreter", multiprocessors=4)
+INTERPRETER = Gpu("interpreter", multiprocessors=4, shared_bytes=65_536)
 
 
 @contextmanager
@@ -45,4 +45,5 @@ def enter(device: torch.device) -> Iterator[Gpu]:
 @functools.cache
 def _describe(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
-    return Gpu(properties.name, properties.multi_processor_count)
+    shared_bytes = getattr(properties, "shared_memory_per_block_optin", 0)  # Not on ROCm.
+    return Gpu(properties.name, properties.multi_processor_count, shared_bytes or 65_536)

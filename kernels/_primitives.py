@@ -1,7 +1,8 @@
 """Building blocks that several kernels share.
 
-Selection works on non-negative int32 *keys* in memory. It is exact, and ties go to the lowest
-index. The bits of a non-negative float32 are such a key, since they sort as the float does.
+Selection works on int32 *keys* in memory, from 0 up to but not including `PADDING_KEY`. It is
+exact, and ties go to the lowest index. The bits of a non-negative float32 are such a key, since
+they sort as the float does.
 """
 
 import triton
@@ -40,6 +41,27 @@ def load_keys(keys_ptr: tl.tensor, at: tl.tensor, n: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _hits_in_blocks(
+    keys_ptr: tl.tensor, end: tl.tensor, bound: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Per lane, the keys below `bound` in the whole blocks before `end`. No mask, so wide loads."""
+    hits = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, end, BLOCK):
+        hits += (tl.load(keys_ptr + start + tl.arange(0, BLOCK)) < bound).to(tl.int32)
+    return hits
+
+
+@triton.jit
+def _count_below(
+    keys_ptr: tl.tensor, n: tl.tensor, bound: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    end = n // BLOCK * BLOCK
+    tail = load_keys(keys_ptr, end + tl.arange(0, BLOCK), n)
+    hits = _hits_in_blocks(keys_ptr, end, bound, BLOCK)
+    return tl.sum(hits, 0) + tl.sum((tail < bound).to(tl.int32), 0)
+
+
+@triton.jit
 def find_cut(
     keys_ptr: tl.tensor, n: tl.tensor, k: tl.tensor, BITS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -48,17 +70,16 @@ def find_cut(
     They are the keys below `cut`, and the first `ties` keys equal to it. The cut grows bit by
     bit while at most `k` keys lie below it, and stops as soon as exactly `k` do.
     """
-    lanes = tl.arange(0, BLOCK)
-    head = load_keys(keys_ptr, lanes, n)  # Often all there is: keep it in registers.
+    end = (n - 1) // BLOCK * BLOCK
+    tail = load_keys(keys_ptr, end + tl.arange(0, BLOCK), n)  # Often all there is: keep it.
     cut = tl.full((), 0, tl.int32)
     below = tl.full((), 0, tl.int32)
     bit = tl.full((), 2 ** (BITS - 1), tl.int32)
     while (bit > 0) & (below < k):
         trial = cut | bit
-        hits = (head < trial).to(tl.int32)
-        for start in range(BLOCK, n, BLOCK):
-            hits += (load_keys(keys_ptr, start + lanes, n) < trial).to(tl.int32)
-        count = tl.sum(hits, 0)
+        count = tl.sum((tail < trial).to(tl.int32), 0)
+        if end > 0:
+            count += tl.sum(_hits_in_blocks(keys_ptr, end, trial, BLOCK), 0)
         cut = tl.where(count <= k, trial, cut)
         below = tl.where(count <= k, count, below)
         bit >>= 1
@@ -83,16 +104,28 @@ def select_smallest(
     indices_ptr: tl.tensor | None,
     n: tl.tensor,
     k: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write the `k` smallest keys as an `[n]` mask and, if asked, as `[k]` ascending indices."""
+    """Write the `k` smallest keys as an `[n]` mask and, if asked, as `[k]` ascending indices.
+
+    Only the part for keys `[first, last)` is written, so programs can share the writing.
+    """
     cut, ties = find_cut(keys_ptr, n, k, BITS, BLOCK)
     written = tl.full((), 0, tl.int32)
-    for start in range(0, n, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        selected, ties = apply_cut(load_keys(keys_ptr, at, n), cut, ties)
-        tl.store(mask_ptr + at, selected, mask=at < n)
+    if first > 0:
+        written = _count_below(keys_ptr, first, cut, BLOCK)
+        if ties > 0:
+            used = tl.minimum(_count_below(keys_ptr, first, cut + 1, BLOCK) - written, ties)
+            written += used
+            ties -= used
+
+    for start in range(first, last, BLOCK // 4):  # A scan takes more registers than a count.
+        at = start + tl.arange(0, BLOCK // 4)
+        selected, ties = apply_cut(load_keys(keys_ptr, at, last), cut, ties)
+        tl.store(mask_ptr + at, selected, mask=at < last)
         if indices_ptr is not None:
             ones = selected.to(tl.int32)
             tl.store(indices_ptr + written + tl.cumsum(ones, 0) - 1, at, mask=selected)

@@ -25,13 +25,13 @@ MAX_STEPS_PER_SPLIT = 256
 
 @Tunable
 def moments_config(gpu: Gpu, dtype: torch.dtype) -> Config:
-    # A warp reads 512 consecutive bytes of a row, 16 to a thread.
+    # Each thread owns 16 bytes of every row of the tile, so threads never meet in the loop.
     return {
-        "programs": 4 * gpu.multiprocessors,
-        "BLOCK_N": 16,
+        "programs": 8 * gpu.multiprocessors,
+        "BLOCK_N": 8,
         "BLOCK_D": 512 // dtype.itemsize,
-        "STAGES": 3,
-        "num_warps": 4,
+        "STAGES": 4,
+        "num_warps": 1,
     }
 
 
@@ -39,7 +39,7 @@ def moments_config(gpu: Gpu, dtype: torch.dtype) -> Config:
 def variance_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
     return {
         "BLOCK_N": 32,
-        "BLOCK_D": min(max(channels // gpu.multiprocessors, 32), 128),
+        "BLOCK_D": 32 if channels <= 8192 else 64,
         "BLOCK_KEYS": min(max(channels, 256), 4096),
         "num_warps": 8,
     }
@@ -64,7 +64,9 @@ def choose_channels(gpu: Gpu, tokens: Tensor, count: int, indices: Tensor | None
     spoiled = tokens.new_empty((splits, blocks), dtype=torch.int8)
     broken = tokens.new_empty((blocks, rows), dtype=torch.int8)
     ticket = tokens.new_empty(1, dtype=torch.int32)
-    video = (tokens, *tokens.stride(), rows, per_frame, per_split)
+    stride_t, stride_p, stride_d = tokens.stride()
+    even = frames == 1 or stride_t == per_frame * stride_p
+    video = (tokens, stride_t, stride_p, stride_d, rows, None if even else per_frame, per_split)
     _moments_kernel[(splits * blocks,)](
         *video, moments, spoiled, broken, ticket,
         D=channels, BLOCK_N=config["BLOCK_N"], BLOCK_D=config["BLOCK_D"], STAGES=config["STAGES"],
@@ -73,7 +75,7 @@ def choose_channels(gpu: Gpu, tokens: Tensor, count: int, indices: Tensor | None
 
     config = variance_config(gpu, tokens.dtype, channels)
     keys = tokens.new_empty(channels, dtype=torch.int32)
-    chosen = tokens.new_empty(channels, dtype=torch.bool)
+    chosen = _new_mask(tokens)
     _variance_kernel[(cdiv(channels, config["BLOCK_D"]),)](
         *video, moments, spoiled, broken, ticket, keys, chosen, indices, count,
         D=channels, BLOCKS=blocks, BLOCKS_PADDED=bucket(blocks), **config,
@@ -81,21 +83,33 @@ def choose_channels(gpu: Gpu, tokens: Tensor, count: int, indices: Tensor | None
     return chosen
 
 
-def mark_channels(gpu: Gpu, indices: Tensor, channels: int) -> Tensor:
-    """The `[channels]` mask of a caller's `indices`, each clamped into range."""
-    chosen = indices.new_empty(channels, dtype=torch.bool)
+def mark_channels(gpu: Gpu, tokens: Tensor, indices: Tensor) -> Tensor:
+    """The `[D]` mask of a caller's `indices`, each clamped into range."""
+    chosen = _new_mask(tokens)
     _mark_kernel[(1,)](
         indices, indices.stride(0), indices.shape[0], chosen,
-        D=channels, **mark_config(gpu, indices.dtype),
+        D=tokens.shape[-1], **mark_config(gpu, indices.dtype),
     )  # fmt: skip
     return chosen
 
 
+def _new_mask(tokens: Tensor) -> Tensor:
+    """As wide as the tokens, so that Triton gives a thread the same channels of both."""
+    dtype = torch.int16 if tokens.dtype.itemsize == 2 else torch.int32
+    return tokens.new_empty(tokens.shape[-1], dtype=dtype)
+
+
 @triton.jit
 def _row_offsets(
-    row: tl.tensor, per_frame: tl.tensor, stride_t: tl.tensor, stride_p: tl.tensor
+    row: tl.tensor, per_frame: tl.tensor | None, stride_t: tl.tensor, stride_p: tl.tensor
 ) -> tl.tensor:
-    return (row // per_frame).to(tl.int64) * stride_t + (row % per_frame).to(tl.int64) * stride_p
+    """`per_frame` is None where all rows are evenly spaced, which spares a division per row."""
+    if per_frame is None:
+        offsets = row.to(tl.int64) * stride_p
+    else:
+        offsets = (row // per_frame).to(tl.int64) * stride_t
+        offsets += (row % per_frame).to(tl.int64) * stride_p
+    return offsets
 
 
 @triton.jit
@@ -114,7 +128,7 @@ def _measure_split(
     columns_ptr: tl.tensor,
     stride_t: tl.tensor,
     stride_p: tl.tensor,
-    per_frame: tl.tensor,
+    per_frame: tl.tensor | None,
     first: tl.tensor,
     last: tl.tensor,
     wanted: tl.tensor,
@@ -125,8 +139,8 @@ def _measure_split(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The mean of rows `[first, last)` and their squared deviations from it, per column.
 
-    Each of the tile's rows runs Welford's update by itself, so threads never meet in the loop.
-    Values are taken relative to the first row, so a large mean costs no precision.
+    This is Welford's update, a tile at a time. Values are taken relative to the first row, so a
+    large mean costs no precision and a constant column gives exactly 0.
     """
     row = first + tl.arange(0, 1)
     intact = _is_intact(flags_ptr, has_flags, row, row < last)
@@ -134,24 +148,20 @@ def _measure_split(
     origin = tl.load(columns_ptr + offsets[:, None], mask=intact[:, None] & wanted, other=0.0)
     origin = origin.to(tl.float32)
 
-    count = tl.zeros((BLOCK_N, 1), tl.float32)
-    mean = tl.zeros((BLOCK_N, wanted.shape[1]), tl.float32)
-    squares = tl.zeros_like(mean)
+    mean = tl.zeros_like(origin)
+    squares = tl.zeros_like(origin)
     for start in tl.range(first, last, BLOCK_N, num_stages=STAGES):
         rows = start + tl.arange(0, BLOCK_N)
-        live = _is_intact(flags_ptr, has_flags, rows, rows < last)
+        inside = rows < last
+        live = _is_intact(flags_ptr, has_flags, rows, inside)
         at = _row_offsets(rows, per_frame, stride_t, stride_p)
         x = tl.load(columns_ptr + at[:, None], mask=live[:, None] & wanted, other=0.0)
-        arrived = (rows < last).to(tl.float32)[:, None]
-        count += arrived
-        weight = arrived / tl.maximum(count, 1.0)
-        delta = x.to(tl.float32) - origin - mean
-        mean += delta * weight
-        squares += delta * (arrived - weight) * delta
-
-    pooled = tl.sum(count * mean, 0, keep_dims=True) / (last - first)
-    squares += count * (mean - pooled) * (mean - pooled)
-    return origin.to(tl.float64) + pooled.to(tl.float64), tl.sum(squares, 0, keep_dims=True)
+        gap = tl.where(inside[:, None], x.to(tl.float32) - origin - mean, 0.0)
+        drift = tl.sum(gap, 0, keep_dims=True)
+        step = drift * (1.0 / (tl.minimum(start + BLOCK_N, last) - first))
+        mean += step
+        squares += tl.sum(gap * gap, 0, keep_dims=True) - drift * step
+    return origin.to(tl.float64) + mean.to(tl.float64), squares
 
 
 @triton.jit(do_not_specialize=["rows", "per_frame", "per_split"])
@@ -161,7 +171,7 @@ def _moments_kernel(
     stride_p: tl.tensor,
     stride_d: tl.tensor,
     rows: tl.tensor,
-    per_frame: tl.tensor,
+    per_frame: tl.tensor | None,
     per_split: tl.tensor,
     moments_ptr: tl.tensor,
     spoiled_ptr: tl.tensor,
@@ -250,7 +260,7 @@ def _variance_kernel(
     stride_p: tl.tensor,
     stride_d: tl.tensor,
     rows: tl.tensor,
-    per_frame: tl.tensor,
+    per_frame: tl.tensor | None,
     per_split: tl.tensor,
     moments_ptr: tl.tensor,
     spoiled_ptr: tl.tensor,
@@ -302,7 +312,7 @@ def _variance_kernel(
     tl.store(keys_ptr + column, variance.to(tl.int32, bitcast=True), mask=wanted)
 
     if is_last_program(ticket_ptr):
-        select_smallest(keys_ptr, chosen_ptr, indices_ptr, D, count, 31, BLOCK_KEYS)
+        select_smallest(keys_ptr, chosen_ptr, indices_ptr, D, count, 0, D, 31, BLOCK_KEYS)
 
 
 @triton.jit(do_not_specialize=["count"])

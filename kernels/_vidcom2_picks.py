@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, Tunable
-from tokensieve.kernels._primitives import apply_cut, find_cut, load_keys, select_smallest
+from tokensieve.kernels._primitives import apply_cut, cdiv, find_cut, load_keys, select_smallest
 from tokensieve.kernels._vidcom2_similarity import BROKEN_KEY, KEY_BITS
 
 TEMPERATURE = tl.constexpr(0.01)
@@ -24,10 +24,14 @@ def tiers_config(gpu: Gpu, dtype: torch.dtype, per_frame: int) -> Config:
 
 
 @Tunable
-def reconcile_config(gpu: Gpu, dtype: torch.dtype, tokens: int) -> Config:
-    # 16 warps are the most that AMD's 64-wide ones allow.
-    block, warps = (1024, 4) if tokens <= 1024 else (8192, 16)
-    return {"BLOCK": block, "BLOCK_T": block // 256, "BLOCK_P": 256, "num_warps": warps}
+def reconcile_config(gpu: Gpu, dtype: torch.dtype) -> Config:
+    return {
+        "programs": min(gpu.multiprocessors, 16),  # Each reads all keys; more would crowd the L2.
+        "BLOCK": 8192,
+        "BLOCK_T": 16,
+        "BLOCK_P": 256,
+        "num_warps": 16,  # The most that AMD's 64-wide warps allow.
+    }
 
 
 def pick_tokens(
@@ -47,9 +51,12 @@ def pick_tokens(
     mask = torch.empty_like(keys, dtype=torch.bool)
     indices = keys.new_empty(keep, dtype=torch.int64)
     frame_counts = keys.new_empty(frames, dtype=torch.int64)
-    _reconcile_kernel[(1,)](
-        tiered, frames, per_frame, keep, mask, indices, frame_counts,
-        **reconcile_config(gpu, keys.dtype, total),
+    config = reconcile_config(gpu, keys.dtype)
+    per_program = cdiv(frames, config["programs"])
+    _reconcile_kernel[(cdiv(frames, per_program),)](
+        tiered, frames, per_frame, per_program, keep, mask, indices, frame_counts,
+        BLOCK=config["BLOCK"], BLOCK_T=config["BLOCK_T"], BLOCK_P=config["BLOCK_P"],
+        num_warps=config["num_warps"],
     )  # fmt: skip
     return mask, indices, frame_counts
 
@@ -141,11 +148,12 @@ def _tiers_kernel(
         tl.store(tiered_ptr + at, (tier << KEY_BITS) | keys, mask=at < per_frame)
 
 
-@triton.jit(do_not_specialize=["frames", "per_frame", "keep"])
+@triton.jit(do_not_specialize=["frames", "per_frame", "per_program", "keep"])
 def _reconcile_kernel(
     tiered_ptr: tl.tensor,
     frames: tl.tensor,
     per_frame: tl.tensor,
+    per_program: tl.tensor,
     keep: tl.tensor,
     mask_ptr: tl.tensor,
     indices_ptr: tl.tensor,
@@ -154,16 +162,24 @@ def _reconcile_kernel(
     BLOCK_T: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> None:
-    """One program owns the video: it keeps the `keep` smallest keys and counts them by frame."""
-    total = frames * per_frame
-    select_smallest(tiered_ptr, mask_ptr, indices_ptr, total, keep, KEY_BITS + 2, BLOCK)
+    """One program owns a run of frames, and writes their part of the three outputs.
+
+    Every program finds the same cut among all the keys. That takes no longer than one doing it,
+    and it spares a launch.
+    """
+    first = tl.program_id(0) * per_program
+    last = tl.minimum(first + per_program, frames)
+    select_smallest(
+        tiered_ptr, mask_ptr, indices_ptr, frames * per_frame, keep,
+        first * per_frame, last * per_frame, KEY_BITS + 2, BLOCK,
+    )  # fmt: skip
     tl.debug_barrier()
 
-    for first_frame in range(0, frames, BLOCK_T):
+    for first_frame in range(first, last, BLOCK_T):
         frame = first_frame + tl.arange(0, BLOCK_T)
         kept = tl.zeros((BLOCK_T, BLOCK_P), tl.int32)
         for start in range(0, per_frame, BLOCK_P):
             row = start + tl.arange(0, BLOCK_P)[None, :]
-            inside = (frame < frames)[:, None] & (row < per_frame)
+            inside = (frame < last)[:, None] & (row < per_frame)
             kept += tl.load(mask_ptr + frame[:, None] * per_frame + row, inside, 0).to(tl.int32)
-        tl.store(frame_counts_ptr + frame, tl.sum(kept, 1), mask=frame < frames)
+        tl.store(frame_counts_ptr + frame, tl.sum(kept, 1), mask=frame < last)

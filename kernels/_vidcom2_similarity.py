@@ -40,18 +40,20 @@ class Scores(NamedTuple):
 def norms_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
     rows = min(max(8192 // channels, 1), 16)
     warps = min(max(channels // 512, 4), 16)
+    resident = 16 // warps  # Programs that share a multiprocessor's registers.
+    spare_bytes = (gpu.shared_bytes - 32 * 1024) // resident
     return {
-        "programs": gpu.multiprocessors * max(16 // warps, 1),
+        "programs": gpu.multiprocessors * resident,
         "BLOCK_P": rows,
-        # Each further stage is a tile in shared memory, of which some GPUs have only 64 KiB.
-        "STAGES": 1 + min(48 * 1024 // (rows * channels * dtype.itemsize), 2),
+        # Each stage after the first is a tile that waits in shared memory.
+        "STAGES": 1 + min(spare_bytes // (rows * channels * dtype.itemsize), 2),
         "num_warps": warps,
     }
 
 
 @Tunable
 def centres_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
-    width = min(max(channels // gpu.multiprocessors, 32), 128)
+    width = 32 if channels <= 8192 else 128
     return {"BLOCK_T": 1024 // width, "BLOCK_S": 4, "BLOCK_D": width, "num_warps": 8}
 
 
@@ -123,23 +125,25 @@ def _norms_kernel(
     last = tl.minimum(first + per_slab, per_frame)
     column = tl.arange(0, D_PADDED)[None, :]
     columns_ptr = tokens_ptr + frame * stride_t + column.to(tl.int64) * stride_d
-    chosen = tl.load(chosen_ptr + column, mask=column < D, other=0)
+    chosen = tl.load(chosen_ptr + column, mask=column < D, other=0) != 0
 
-    total = tl.zeros((BLOCK_P, D_PADDED), tl.float32)
+    # The sum is NaN in the other channels, and so doubles as the mask: wide rows fill the registers.
+    total = tl.where(chosen, tl.zeros((BLOCK_P, D_PADDED), tl.float32), float("nan"))
     for start in tl.range(first, last, BLOCK_P, num_stages=STAGES):
         row = start + tl.arange(0, BLOCK_P)[:, None]
         mask = (row < last) & (column < D)
         x = tl.load(columns_ptr + row.to(tl.int64) * stride_p, mask=mask, other=0.0).to(tl.float32)
+        x = tl.where(column < D, x, 0.0)  # Lets the compiler drop the padding of a staged tile.
         # Times zero, a NaN or an infinity in any other channel still reaches the norm.
-        x = tl.where(chosen, x, x * 0.0)
+        x = tl.where(total == total, x, x * 0.0)
         norm = tl.sqrt_rn(tl.sum(x * x, 1, keep_dims=True))
         finite = is_finite(norm)
         scale = tl.where(finite, tl.div_rn(1.0, tl.maximum(norm, MIN_NORM)), 0.0)
         tl.store(scales_ptr + frame * per_frame + row, scale, mask=row < last)
         total = tl.where(finite, total + x * scale, total)
 
-    out_ptr = slab_sums_ptr + program.to(tl.int64) * D + column
-    tl.store(out_ptr, tl.sum(total, 0, keep_dims=True), mask=column < D)
+    total = tl.sum(tl.where(total == total, total, 0.0), 0, keep_dims=True)
+    tl.store(slab_sums_ptr + program.to(tl.int64) * D + column, total, mask=column < D)
 
 
 @triton.jit(do_not_specialize=["frames", "per_frame", "slabs"])
@@ -225,7 +229,7 @@ def _scores_kernel(
         column = start + tl.arange(0, BLOCK_D)[None, :]
         wanted = column < D
         x = tl.load(rows_ptr + column.to(tl.int64) * stride_d, (scale > 0)[:, None] & wanted, 0.0)
-        chosen = tl.load(chosen_ptr + column, mask=wanted, other=0)
+        chosen = tl.load(chosen_ptr + column, mask=wanted, other=0) != 0
         unit = tl.where(chosen, x.to(tl.float32), 0.0) * scale[:, None]
         gap = unit - tl.load(centres_ptr + column, mask=wanted, other=0.0)
         from_video += gap * gap

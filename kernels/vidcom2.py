@@ -38,6 +38,6 @@ def low_variance_channels(tokens: Tensor, count: int) -> Tensor:
 def gaussian_similarity(tokens: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
     """`[T, P, D]` -> similarity to the video and to the frame, both `[T, P]` float32."""
     with _device.enter(tokens.device) as gpu:
-        chosen = mark_channels(gpu, channels, tokens.shape[-1])
+        chosen = mark_channels(gpu, tokens, channels)
         scores = score_tokens(gpu, tokens, chosen)
         return scores.to_video, scores.to_frame

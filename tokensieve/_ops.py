@@ -25,7 +25,7 @@ def register(algorithm: str, schema: str) -> Callable[[Callable[..., Any]], Call
 
     def run(*arguments: Any) -> Any:
         *inputs, backend = arguments
-        package = "kernels" if uses_triton(inputs[0], backend) else "reference"
+        package = "kernels" if uses_triton(inputs[0].device, backend) else "reference"
         return _implementation(package, algorithm, function)(*inputs)
 
     def decorate(fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,8 +38,8 @@ def register(algorithm: str, schema: str) -> Callable[[Callable[..., Any]], Call
     return decorate
 
 
-def uses_triton(tensor: Tensor, backend: str) -> bool:
-    return backend == "triton" or (backend == "auto" and tensor.is_cuda)
+def uses_triton(device: torch.device, backend: str) -> bool:
+    return backend == "triton" or (backend == "auto" and device.type == "cuda")
 
 
 def detached(tensor: Tensor) -> Tensor:

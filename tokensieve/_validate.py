@@ -19,7 +19,7 @@ def floats(name: str, value: object, layout: str, backend: str) -> None:
     tensor = _tensor(name, value, layout)
     if tensor.dtype in _KERNEL_FLOATS:
         return
-    if tensor.dtype != torch.float64 or uses_triton(tensor, backend):
+    if tensor.dtype != torch.float64 or uses_triton(tensor.device, backend):
         raise TypeError(
             f"{name} must be float32, float16 or bfloat16 (or float64 on the reference backend), "
             f"got {tensor.dtype}"

@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-NEVER = 0
+NEVER = 0  # Zeroed pages cost nothing until touched, so a huge storage can be watched.
 
 
 class KernelFault(Exception):
@@ -34,8 +34,8 @@ class _Buffer:
         self.itemsize = tensor.element_size()
         self.start = storage.data_ptr()
         self.size = storage.nbytes() // self.itemsize
-        self.visible = torch.zeros(self.size, dtype=torch.bool)
-        self.written, self.read, self.read_by_other = np.full((3, self.size), NEVER, np.int32)
+        self.visible = torch.from_numpy(np.zeros(self.size, bool))
+        self.written, self.read, self.read_by_other = np.zeros((3, self.size), np.int32)
         self.bytes_read = self.bytes_written = 0
 
     def expose(self, view: Tensor) -> None:

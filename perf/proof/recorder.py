@@ -114,7 +114,7 @@ class _Driver:
         return 0
 
     def get_device_properties(self, device: object) -> dict[str, int]:
-        return {"max_shared_mem": self._target.shared_bytes}
+        return {"max_shared_mem": self._target.gpu.shared_bytes}
 
     def load_binary(self, *_: object) -> tuple[object, object, int, int, int]:
         """The module, the function, registers, spills, and the most threads in a program."""

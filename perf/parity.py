@@ -1,0 +1,53 @@
+"""The rules by which a result is judged against the oracle, the reference in float64."""
+
+import torch
+from torch import Tensor
+
+ERROR_FACTOR = 3
+ULPS = 4
+
+
+class ParityError(AssertionError):
+    """A result is wrong."""
+
+
+def require_equal(name: str, actual: Tensor, expected: Tensor) -> None:
+    _require_form(name, actual, expected.shape, expected.dtype)
+    wrong = int((actual != expected.to(actual.device)).sum())
+    if wrong:
+        raise ParityError(f"{name}: {wrong} of {actual.numel()} entries differ")
+
+
+def require_close(name: str, actual: Tensor, reference: Tensor, oracle: Tensor) -> float:
+    """Allow 3× the float32 reference's worst error, plus 4 ulps. Returns the worst error."""
+    _require_form(name, actual, reference.shape, reference.dtype)
+    error = (actual.double() - oracle).abs()
+    allowed = ERROR_FACTOR * (reference.double() - oracle).abs().max()
+    allowed = allowed + ULPS * torch.finfo(actual.dtype).eps * oracle.abs()
+    wrong = int((~(error <= allowed) | ~allowed.isfinite()).sum())  # So that NaN fails.
+    if wrong:
+        raise ParityError(
+            f"{name}: {wrong} of {actual.numel()} values are off, by up to {error.max():.1e} "
+            f"where {allowed.max():.1e} is allowed"
+        )
+    return float(error.max())
+
+
+def require_smallest(name: str, picks: Tensor, scores: Tensor, count: int, rtol: float) -> None:
+    """`picks` are `count` ascending indices, and none passed over scores `rtol` below a pick."""
+    _require_form(name, picks, torch.Size([count]), torch.int64)
+    if ((picks < 0) | (picks >= len(scores))).any() or (picks.diff() <= 0).any():
+        raise ParityError(f"{name}: the indices are not distinct, ascending and in range")
+    if count in (0, len(scores)):
+        return
+    worst_taken = scores[picks].max()
+    best_left = scores.index_fill(0, picks, torch.inf).min()
+    if not worst_taken <= best_left + rtol * best_left.abs():
+        raise ParityError(f"{name}: took a score of {worst_taken:.9g} and left {best_left:.9g}")
+
+
+def _require_form(name: str, actual: Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
+    if (actual.shape, actual.dtype) != (shape, dtype):
+        raise ParityError(
+            f"{name}: expected {dtype} {list(shape)}, got {actual.dtype} {list(actual.shape)}"
+        )

@@ -1,0 +1,57 @@
+"""Checks that only a GPU can make: CUDA-graph replay, and a stream other than the default."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tokensieve.perf.parity import require_equal
+
+T = TypeVar("T")
+Op = Callable[[Tensor], Sequence[Tensor]]
+
+
+def capture(call: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+    """A graph of `call` and its outputs. A first run outside the graph does the compiling."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = call()
+    return graph, outputs
+
+
+def check_graph_replay(op: Op, first: Tensor, second: Tensor) -> str:
+    """A graph captured on one input must give the eager bits for whatever replaces it."""
+    static = first.clone()
+    graph, outputs = capture(lambda: op(static))
+    for source in (second, first, second):
+        static.copy_(source)
+        graph.replay()
+        _require_same("replay", outputs, op(source))
+    return "3 replays equal eager calls"
+
+
+def check_side_stream(op: Op, source: Tensor) -> str:
+    """The input arrives late on a side stream, so a launch on any other would see zeros."""
+    expected = op(source)
+    late = torch.zeros_like(source)
+    busywork = torch.zeros(2**26, device=source.device)
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        for _ in range(200):
+            busywork += 1
+        outputs = op(late.copy_(source))
+    stream.synchronize()
+    _require_same("side stream", outputs, expected)
+    return "equals the default stream"
+
+
+def _require_same(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for position, pair in enumerate(zip(actual, expected, strict=True)):
+        require_equal(f"{name}, output {position}", *pair)

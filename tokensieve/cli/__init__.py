@@ -1,0 +1,28 @@
+"""The `tokensieve` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+from collections.abc import Sequence
+
+import tokensieve
+from tokensieve.cli import bench, check, prune
+from tokensieve.cli._common import CommandError, say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success, 1 when a check fails, and 2 for bad input or a missing requirement."""
+    parser = argparse.ArgumentParser("tokensieve", description=tokensieve.__doc__)
+    parser.add_argument("--version", action="version", version=tokensieve.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"check": check, "bench": bench, "prune": prune}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except CommandError as error:
+        say(f"tokensieve: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130

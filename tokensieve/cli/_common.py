@@ -1,0 +1,81 @@
+"""What the subcommands share: errors, progress, the choice of device, and output files."""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tokensieve.perf import proof, suite
+
+
+class CommandError(Exception):
+    """A problem that the user can fix, told in one line."""
+
+
+def say(message: str) -> None:
+    """Progress and errors go to stderr, so that stdout holds only results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def prepare_triton(device: torch.device) -> None:
+    """Compile for a GPU, whatever the environment says, and interpret on a CPU."""
+    if importlib.util.find_spec("triton") is None:
+        raise CommandError("the kernels need the triton package, which is published for Linux")
+    proof.set_interpreter(device.type != "cuda")
+    if device.type != "cuda":
+        say("No GPU found: the kernels run in Triton's interpreter, with memory checks.")
+
+
+def add_suite_arguments(parser: argparse.ArgumentParser) -> None:
+    known = ", ".join(suite.algorithms())
+    parser.add_argument(
+        "algorithms", nargs="*", metavar="algorithm", help=f"{known} (default: all)"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def chosen_algorithms(names: list[str]) -> list[str]:
+    known = suite.algorithms()
+    for name in names:
+        if name not in known:
+            raise CommandError(f"unknown algorithm {name!r}; choose from {', '.join(known)}")
+    return list(dict.fromkeys(names)) or known
+
+
+def require_writable(path: Path | None) -> None:
+    """Refuse a bad destination before the work, not after it."""
+    if path is None:
+        return
+    try:
+        if path.exists() and not path.is_file():
+            raise CommandError(f"cannot write {path}: it is not a regular file")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """By atomic rename, so that `path` holds either its old content or all of the new."""
+    target = path.resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".tokensieve-") as folder:
+            draft = Path(folder) / "draft"
+            draft.write_bytes(content)
+            os.replace(draft, target)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_json(path: Path | None, results: dict[str, Any]) -> None:
+    if path is not None:
+        write_file(path, (json.dumps(results, indent=1, ensure_ascii=False) + "\n").encode())

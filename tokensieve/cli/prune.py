@@ -1,0 +1,85 @@
+"""Prune a video's tokens with VidCom2, and have SmolVLM2 answer a question from the rest."""
+
+import argparse
+import importlib.util
+from contextlib import nullcontext
+from pathlib import Path
+
+from tokensieve import _ops, vidcom2
+from tokensieve.cli import _common
+from tokensieve.cli._common import CommandError, say
+from tokensieve.perf.check import kernels_on
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+EXTRA_MODULES = ("av", "num2words", "PIL", "torchvision", "transformers")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("video", type=Path, metavar="VIDEO")
+    add("--ask", required=True, metavar="QUESTION", help="what to ask about the video")
+    add("-q", type=float, default=0.75, help="the fraction of tokens to prune (default: 0.75)")
+    add("--frames", type=int, default=8, metavar="N", help="evenly spaced frames (default: 8)")
+    add(
+        "--backend",
+        choices=["auto", "triton", "reference"],
+        default="auto",
+        help="auto is triton on a GPU; with none, triton runs in the interpreter",
+    )
+    add("--picture", type=Path, metavar="FILE", help="draw the frames, pruned patches dimmed")
+    add("--model", default=DEFAULT_MODEL, help="a SmolVLM2 name or folder (default: %(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _validate(arguments)
+    from tokensieve.cli import _picture, _video
+
+    if arguments.picture:
+        _picture.image_format(arguments.picture)
+    clip = _video.read(arguments.video, arguments.frames)
+    width, height = clip.frames[0].size
+    say(f"Decoded {len(clip.frames)} frames of {width}×{height} from {clip.seconds:.1f} s of video")
+
+    device = _common.best_device()
+    triton = _ops.uses_triton(device, arguments.backend)
+    if triton:
+        _common.prepare_triton(device)
+    say(f"Loading {arguments.model}")
+    from tokensieve.cli._smolvlm import SmolVLM  # After Triton's mode is set: it imports Triton.
+
+    model = SmolVLM(arguments.model, device)
+    whole, tokens = model.encode(clip, arguments.ask)
+
+    say(f"Pruning with {'the Triton kernels' if triton else 'the reference'}")
+    with kernels_on(device) if triton else nullcontext():
+        selection = vidcom2.select(tokens, arguments.q, backend=arguments.backend)
+    pruned = whole.keep(selection.mask)
+
+    say("Timing the prefill, and answering")
+    before, after = (model.prefill_seconds(prompt) * 1e3 for prompt in (whole, pruned))
+    print(f"Video tokens:  {selection.mask.numel():,} -> {len(selection.indices):,}")
+    print(f"Kept by frame: {' '.join(map(str, selection.frame_counts.tolist()))}")
+    print(f"Prompt tokens: {len(whole):,} -> {len(pruned):,}")
+    print(f"Prefill:       {before:,.0f} ms -> {after:,.0f} ms (language model only, on {device})")
+    print(f"Answer:        {model.answer(pruned)}")
+    if arguments.picture:
+        _picture.save(_picture.draw(clip, selection.mask), arguments.picture)
+        print(f"Picture:       {arguments.picture}")
+    return 0
+
+
+def _validate(arguments: argparse.Namespace) -> None:
+    if not 0 <= arguments.q < 1:
+        raise CommandError(f"-q must be a fraction in [0, 1), got {arguments.q:g}")
+    if arguments.frames < 1:
+        raise CommandError(f"--frames must be at least 1, got {arguments.frames}")
+    if not arguments.ask.strip():
+        raise CommandError("--ask must not be empty")
+    missing = [name for name in EXTRA_MODULES if importlib.util.find_spec(name) is None]
+    if missing:
+        raise CommandError(
+            f'prune needs {", ".join(missing)}: run pip install ".[prune]" in the checkout'
+        )
+    _common.require_writable(arguments.picture)
+    if arguments.picture and arguments.picture.resolve() == arguments.video.resolve():
+        raise CommandError(f"--picture would overwrite the video, {arguments.video}")
