@@ -19,8 +19,8 @@ from tokensieve.kernels._primitives import (
     select_smallest,
 )
 
-# Bounds the length of each float32 running sum, and so its error, whatever the video's size.
-MAX_STEPS_PER_SPLIT = 256
+# Fewer rows and a split's moments cost as much as its tokens; more and its float32 sums drift.
+MIN_SPLIT_ROWS, MAX_SPLIT_ROWS = 32, 2048
 
 
 @Tunable
@@ -56,8 +56,9 @@ def choose_channels(gpu: Gpu, tokens: Tensor, count: int, indices: Tensor | None
     rows = frames * per_frame
     config = moments_config(gpu, tokens.dtype)
     blocks = cdiv(channels, config["BLOCK_D"])
-    steps = cdiv(cdiv(rows, config["BLOCK_N"]), max(1, config["programs"] // blocks))
-    per_split = min(steps, MAX_STEPS_PER_SPLIT) * config["BLOCK_N"]
+    per_split = cdiv(rows, max(1, config["programs"] // blocks))
+    per_split = min(max(per_split, MIN_SPLIT_ROWS), MAX_SPLIT_ROWS)
+    per_split = cdiv(per_split, config["BLOCK_N"]) * config["BLOCK_N"]
     splits = cdiv(rows, per_split)
 
     moments = tokens.new_empty((splits, 2, channels), dtype=torch.float64)

@@ -127,7 +127,7 @@ def _norms_kernel(
     columns_ptr = tokens_ptr + frame * stride_t + column.to(tl.int64) * stride_d
     chosen = tl.load(chosen_ptr + column, mask=column < D, other=0) != 0
 
-    # The sum is NaN in the other channels, and so doubles as the mask: wide rows fill the registers.
+    # The sum is NaN in the other channels and doubles as the mask, as wide rows fill the registers.
     total = tl.where(chosen, tl.zeros((BLOCK_P, D_PADDED), tl.float32), float("nan"))
     for start in tl.range(first, last, BLOCK_P, num_stages=STAGES):
         row = start + tl.arange(0, BLOCK_P)[:, None]

@@ -4,7 +4,7 @@ This is the definition, the CPU path and, in float64, the oracle. Every shape is
 host, so it also runs under `torch.compile` and in a CUDA graph.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -46,8 +46,7 @@ def gaussian_similarity(tokens: Tensor, channels: Tensor) -> tuple[Tensor, Tenso
 def retained_count(frames: int, per_frame: int, q: float) -> int:
     """K, truncated in Python floats, as vLLM does when it sizes its placeholders."""
     total = frames * per_frame
-    count: int = torch.sym_max(frames, torch.sym_min(total, torch.sym_int(total * (1.0 - q))))
-    return count
+    return cast(int, torch.sym_max(frames, torch.sym_min(total, torch.sym_int(total * (1.0 - q)))))
 
 
 def is_finite(tokens: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Real tokens, and the outputs that the original implementations gave. See README.md for credits."""
+"""Real tokens, and the outputs that the original implementations gave. Credits: README.md."""
 
 import functools
 from pathlib import Path
