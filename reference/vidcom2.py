@@ -1,13 +1,15 @@
 """VidCom2 in plain PyTorch (Liu et al., EMNLP 2025, arXiv 2505.14454), in the form vLLM ships.
 
 This is the definition, the CPU path and, in float64, the oracle. Every shape is known on the
-host, so it also runs under `torch.compile` and in a CUDA graph.
+host, so it also runs under `torch.compile` and in a CUDA graph. It works in place on its own
+copies, because on a CPU a fresh temporary costs more than the arithmetic.
 """
 
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 BANDWIDTHS = (1 / 8, 1 / 4, 1 / 2, 1.0, 2.0)
 TEMPERATURE = 0.01
@@ -29,8 +31,7 @@ def select(tokens: Tensor, q: float) -> Selection:
     """Keep the tokens of `[T, P, D]` that are least like their frame and the video."""
     finite = is_finite(tokens)
     channels = _low_variance_channels(tokens, finite, max(1, tokens.shape[-1] // 2))
-    to_video, to_frame = _gaussian_similarity(tokens, finite, channels)
-    return pick(to_video, to_frame, finite, q)
+    return pick(*_gaussian_similarity(tokens, finite, channels), q)
 
 
 def low_variance_channels(tokens: Tensor, count: int) -> Tensor:
@@ -40,7 +41,7 @@ def low_variance_channels(tokens: Tensor, count: int) -> Tensor:
 
 def gaussian_similarity(tokens: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's similarity to the video's centre and to its frame's, both `[T, P]`."""
-    return _gaussian_similarity(tokens, is_finite(tokens), channels)
+    return _gaussian_similarity(tokens, is_finite(tokens), channels)[:2]
 
 
 def retained_count(frames: int, per_frame: int, q: float) -> int:
@@ -56,7 +57,7 @@ def is_finite(tokens: Tensor) -> Tensor:
 
 def channel_variance(tokens: Tensor, finite: Tensor) -> Tensor:
     """Population variance over all tokens, `[D]`."""
-    x = _statistics_copy(tokens, finite).reshape(-1, tokens.shape[-1])
+    x = _zeroed_(tokens.to(_wide(tokens), copy=True), finite).reshape(-1, tokens.shape[-1])
     x -= x[0].clone()  # Makes a constant channel's variance exactly 0, whatever the rounding.
     x -= x.mean(0)
     return x.square_().mean(0)
@@ -96,24 +97,31 @@ def _low_variance_channels(tokens: Tensor, finite: Tensor, count: int) -> Tensor
     return variance.argsort(stable=True)[:count].sort().values
 
 
-def _gaussian_similarity(tokens: Tensor, finite: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
+def _gaussian_similarity(
+    tokens: Tensor, finite: Tensor, channels: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also returns `finite`, less any token so large that its norm overflows."""
     channels = channels.long().clamp(0, tokens.shape[-1] - 1).sort().values
-    x = _statistics_copy(tokens.gather(-1, channels.expand(*finite.shape, -1)), finite)
-    x[..., 1:] *= channels[1:] != channels[:-1]  # A channel named twice counts once.
-    x /= x.square().sum(-1, keepdim=True).sqrt().clamp(min=MIN_NORM)
+    x = _zeroed_(tokens.gather(-1, channels.expand(*finite.shape, -1)).to(_wide(tokens)), finite)
+    x[..., 1:].mul_(channels[1:] != channels[:-1])  # A channel named twice counts once.
+    norm = vector_norm(x, dim=-1)
+    x /= norm.clamp(min=MIN_NORM)[..., None]
 
-    frame_centres = x.mean(1, keepdim=True)
-    video_centre = frame_centres.mean(0)
-    return _gaussians(x, video_centre), _gaussians(x, frame_centres)
+    x -= x.mean((0, 1))
+    to_video = _gaussians(vector_norm(x, dim=-1).square())
+    x -= x.mean(1, keepdim=True)  # Moving all tokens alike has changed no distance in a frame.
+    to_frame = _gaussians(vector_norm(x, dim=-1).square())
+    return to_video, to_frame, finite & norm.isfinite()
 
 
-def _gaussians(x: Tensor, centre: Tensor) -> Tensor:
-    distance = (x - centre).square_().sum(-1)
+def _gaussians(distance: Tensor) -> Tensor:
     return torch.stack([torch.exp(-distance / (2 * alpha)) for alpha in BANDWIDTHS]).sum(0)
 
 
-def _statistics_copy(tokens: Tensor, finite: Tensor) -> Tensor:
-    """A contiguous copy in float32 or wider, with each non-finite token set to zeros."""
-    dtype = torch.promote_types(tokens.dtype, torch.float32)
-    x = tokens.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    return x.masked_fill_(~finite[..., None], 0)
+def _wide(tokens: Tensor) -> torch.dtype:
+    return torch.promote_types(tokens.dtype, torch.float32)
+
+
+def _zeroed_(x: Tensor, finite: Tensor) -> Tensor:
+    """Set each non-finite token to zeros, in place."""
+    return x.nan_to_num_().mul_(finite[..., None])

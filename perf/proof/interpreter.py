@@ -105,7 +105,7 @@ def _watch_memory(patches: Patches, random: np.random.Generator) -> list[Traffic
             if cause is None:
                 raise
             raise KernelFault(f"{name}: {cause}") from error
-        buffers = memory.buffers.values()
+        buffers = memory.buffers
         read = {buffer.name: buffer.bytes_read for buffer in buffers}
         traffic.append(Traffic(name, read, {b.name: b.bytes_written for b in buffers}))
 

@@ -14,11 +14,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-NEVER = 0  # Zeroed pages cost nothing until touched, so a huge storage can be watched.
+NEVER = 0
 
 
 class KernelFault(Exception):
@@ -26,36 +25,44 @@ class KernelFault(Exception):
 
 
 class _Buffer:
-    """One storage that a launch was given, and the history of its elements."""
+    """The elements of one storage that a launch was given views of, and their history."""
 
-    def __init__(self, name: str, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
+    def __init__(self, name: str, views: list[Tensor]) -> None:
         self.name = name
-        self.itemsize = tensor.element_size()
-        self.start = storage.data_ptr()
-        self.size = storage.nbytes() // self.itemsize
-        self.visible = torch.from_numpy(np.zeros(self.size, bool))
-        self.written, self.read, self.read_by_other = np.zeros((3, self.size), np.int32)
+        self.itemsize = views[0].element_size()
+        if any(view.element_size() != self.itemsize for view in views):
+            raise NotImplementedError(f"{name} is passed as dtypes of different sizes")
+        self.addresses = _distinct(np.concatenate([_addresses(view) for view in views]))
+        history = np.full((3, self.addresses.size), NEVER, np.int32)
+        self.written, self.read, self.read_by_other = history
         self.bytes_read = self.bytes_written = 0
 
-    def expose(self, view: Tensor) -> None:
-        if view.element_size() != self.itemsize:
-            raise NotImplementedError(f"{self.name} is passed as dtypes of different sizes")
-        shape = [n if stride else 1 for n, stride in zip(view.shape, view.stride(), strict=True)]
-        self.visible.as_strided(shape, view.stride(), view.storage_offset()).fill_(True)
+
+def _addresses(view: Tensor) -> NDArray[np.int64]:
+    addresses = np.array([view.data_ptr()], np.int64)
+    for size, stride in zip(view.shape, view.stride(), strict=True):
+        if stride:
+            addresses = np.add.outer(addresses, np.arange(size) * stride * view.element_size())
+    return addresses.ravel()
+
+
+def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`np.unique`, but quick on values that are nearly in order."""
+    values = np.sort(values, kind="stable")
+    distinct: NDArray[np.int64] = values[np.append(True, values[1:] != values[:-1])]
+    return distinct
 
 
 class Memory:
     """Checks each access of one launch. Addresses are those of the lanes that are not masked."""
 
     def __init__(self, arguments: Iterable[tuple[str, Tensor]]) -> None:
-        self.buffers: dict[int, _Buffer] = {}
+        storages: dict[int, tuple[str, list[Tensor]]] = {}
         for name, tensor in arguments:
             if tensor.numel():
-                start = tensor.untyped_storage().data_ptr()
-                if start not in self.buffers:
-                    self.buffers[start] = _Buffer(name, tensor)
-                self.buffers[start].expose(tensor)
+                key = tensor.untyped_storage().data_ptr()
+                storages.setdefault(key, (name, []))[1].append(tensor)
+        self.buffers = [_Buffer(name, views) for name, views in storages.values()]
         self._epoch = self._first_epoch = NEVER
         self._ordered: set[int] = set()
         self._acquired: set[int] = set()
@@ -112,10 +119,10 @@ class Memory:
 
     def _locate(self, access: str, addresses: NDArray[Any]) -> tuple[_Buffer, NDArray[np.int64]]:
         addresses = addresses.astype(np.int64)
-        for buffer in self.buffers.values():
-            if 0 <= addresses[0] - buffer.start < buffer.size * buffer.itemsize:
-                at = (addresses - buffer.start) // buffer.itemsize
-                if at.min() < 0 or at.max() >= buffer.size or not buffer.visible.numpy()[at].all():
+        for buffer in self.buffers:
+            if buffer.addresses[0] <= addresses[0] <= buffer.addresses[-1]:
+                at = buffer.addresses.searchsorted(addresses)
+                if (buffer.addresses.take(at, mode="clip") != addresses).any():
                     raise KernelFault(f"out of bounds: {access} outside {buffer.name}")
                 return buffer, at
         raise KernelFault(f"out of bounds: {access} outside every argument")

@@ -30,7 +30,11 @@ def read(path: Path, count: int) -> Clip:
         raise CommandError(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}")
     try:
         stamps, period = _scan(path)
-        frames, total = _by_seeking(path, stamps, count) or _by_decoding_all(path, count)
+        frames, total = _by_seeking(path, stamps, count), len(stamps)
+        times = [frame.time - frames[0].time for frame in frames]
+        if not frames:  # Its timestamps are missing or made up, so go by the frame rate.
+            frames, total = _by_decoding_all(path, count)
+            times = [index * period for index in _spread(total, count)]
         if not frames:
             raise CommandError(f"{path}: no frame can be decoded")
         images = [_upright(frame) for frame in frames]
@@ -39,9 +43,6 @@ def read(path: Path, count: int) -> Clip:
             f"{path}: truncated, damaged or not a video ({error.strerror})"
         ) from error
 
-    times = [index * period for index in _spread(total, count)]
-    if all(frame.pts is not None for frame in frames):
-        times = [max(frame.time - frames[0].time, 0.0) for frame in frames]
     seconds = times[-1] + period if len(frames) > 1 else total * period
     return Clip([image.resize(images[0].size) for image in images], times, seconds)
 
@@ -73,7 +74,7 @@ def _scan(path: Path) -> tuple[list[int], float]:
                 if stamp is not None and packet.time_base:
                     end = float((stamp + (packet.duration or 0)) * packet.time_base)
                     reached = max(reached, end)
-        period = 1 / float(video.average_rate or video.guessed_rate or 25)
+        period = 1 / float(video.guessed_rate or video.average_rate or 25)
         promised = (container.duration or 0) / av.time_base
     if cut_short or (reached and reached < promised - max(0.25, 2 * period)):
         raise CommandError(f"{path}: truncated: its data ends at {reached:.1f} s")
@@ -81,10 +82,8 @@ def _scan(path: Path) -> tuple[list[int], float]:
     return known if len(known) == len(stamps) else [], period
 
 
-def _by_seeking(
-    path: Path, stamps: list[int], count: int
-) -> tuple[list[av.VideoFrame], int] | None:
-    """Quick on a long video. None if the container cannot seek to the very frames."""
+def _by_seeking(path: Path, stamps: list[int], count: int) -> list[av.VideoFrame]:
+    """Quick on a long video. Empty if the container cannot seek to the very frames."""
     frames = []
     with _open(path) as (container, video):
         for index in _spread(len(stamps), count):
@@ -93,11 +92,11 @@ def _by_seeking(
                 decoded = container.decode(video)
                 frame = next((f for f in decoded if f.pts is None or f.pts >= stamps[index]), None)
             except av.FFmpegError:
-                return None
+                return []
             if frame is None or frame.pts != stamps[index]:
-                return None
+                return []
             frames.append(frame)
-    return (frames, len(stamps)) if frames else None
+    return frames
 
 
 def _by_decoding_all(path: Path, count: int) -> tuple[list[av.VideoFrame], int]:

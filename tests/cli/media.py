@@ -1,0 +1,45 @@
+"""Small media files, as cameras and editors write them."""
+
+import av
+import numpy as np
+
+
+def write_video(path, frames=12, size=(64, 48), codec="libx264", rotation=0, **options):
+    """Frame i is grey of level 10 + 8·i, with a white top-left corner. 10 frames a second."""
+    width, height = size
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, rate=10, options={"g": "5"})
+        stream.width, stream.height = size
+        stream.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for index in range(frames):
+            pixels = np.full((height, width, 3), 10 + 8 * index, np.uint8)
+            pixels[: height // 4, : width // 4] = 255
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+def write_audio(path, cover=False):
+    with av.open(str(path), "w") as container:
+        sound = container.add_stream("flac", rate=8000, layout="mono")
+        if cover:
+            art = container.add_stream("png", width=16, height=16, pix_fmt="rgb24")
+            art.disposition = av.stream.Disposition.attached_pic.value
+            picture = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8), "rgb24")
+            container.mux([*art.encode(picture), *art.encode()])
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.int16), "s16", "mono")
+        frame.sample_rate = 8000
+        container.mux([*sound.encode(frame), *sound.encode()])
+    return path
+
+
+def remux(source, path, **options):
+    with av.open(str(source)) as old, av.open(str(path), "w", options=options) as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for packet in old.demux(video=0):
+            if packet.size:
+                packet.stream = stream
+                new.mux(packet)
+    return path

@@ -1,0 +1,54 @@
+import dataclasses
+import json
+
+import pytest
+
+from tests.helpers import python
+from tokensieve.cli import main
+from tokensieve.perf import vidcom2
+from tokensieve.perf.suite import Case
+
+
+def test_without_a_gpu_it_interprets_and_says_so(tmp_path):
+    result = python("-m", "tokensieve", "check", "vidcom2", "--json", tmp_path / "out.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "interpreter" in result.stderr
+    assert "real tokens, bfloat16" in result.stdout
+
+    saved = json.loads((tmp_path / "out.json").read_text("utf-8"))
+    assert (saved["format"], saved["version"], saved["passed"]) == ("tokensieve.check", 1, True)
+    assert saved["environment"]["gpu"] is None
+    statuses = {case["case"]: case["status"] for case in saved["cases"]}
+    assert (statuses["all tokens tied"], statuses["side stream"]) == ("pass", "skip")
+
+
+def test_require_gpu_fails_without_one():
+    result = python("-m", "tokensieve", "check", "--require-gpu")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr == "tokensieve: --require-gpu was given, and PyTorch finds no GPU\n"
+
+
+def test_a_failure_sets_the_exit_code_and_spares_the_other_cases(monkeypatch, capsys, tmp_path):
+    cases = [Case("crashes", lambda *_: str(1 / 0)), Case("works", lambda *_: "fine")]
+    monkeypatch.setattr(vidcom2, "SUITE", dataclasses.replace(vidcom2.SUITE, cases=cases))
+    assert main(["check", "vidcom2", "--json", str(tmp_path / "out.json")]) == 1
+    output = capsys.readouterr().out
+    assert "ZeroDivisionError" in output
+    assert "1 passed, 1 failed" in output
+    assert json.loads((tmp_path / "out.json").read_text("utf-8"))["passed"] is False
+    assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
+
+
+@pytest.mark.parametrize("command", ["check", "bench"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["vidcom3"], "unknown algorithm 'vidcom3'; choose from"),
+        (["--json", "no/such/folder.json"], "cannot write no/such/folder.json"),
+        (["--json", "."], "not a regular file"),
+    ],
+)
+def test_bad_arguments_get_one_line(capsys, command, arguments, message):
+    assert main([command, *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,47 @@
+"""Kernels run on the GPU if there is one, and otherwise in the checked interpreter."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tokensieve.perf import proof
+from tokensieve.perf.check import kernels_on
+
+HAS_GPU = torch.cuda.is_available()
+proof.set_interpreter(not HAS_GPU)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("interpreter") and HAS_GPU:
+        pytest.skip("needs the interpreter: run with CUDA_VISIBLE_DEVICES=''")
+
+
+@pytest.fixture
+def device():
+    """Where the Triton backend runs during this test."""
+    device = torch.device("cuda" if HAS_GPU else "cpu")
+    with kernels_on(device):
+        yield device
+
+
+@pytest.fixture(params=["reference", "triton"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    """Calls a module-level function in a process where Triton compiles."""
+    with proof.worker(interpreter=False) as worker:
+        yield lambda function, *arguments: worker.submit(function, *arguments).result()

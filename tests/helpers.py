@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tokensieve.perf import data
+
+ROOT = Path(__file__).parents[1]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def bunny(frames=16, per_frame=64, channels=576):
+    """A float32 copy of part of the real tokens."""
+    return data.load("features.pt")["bunny"][:frames, :per_frame, :channels].float().contiguous()
+
+
+def assert_same(actual, expected):
+    for left, right in zip(actual, expected, strict=True):
+        torch.testing.assert_close(left.cpu(), right.cpu(), rtol=0, atol=0)
+
+
+def python(*arguments, **environment):
+    """Run Python as a user with no GPU would, who has not asked for the interpreter."""
+    inherited = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**inherited, "CUDA_VISIBLE_DEVICES": "", **environment},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
