@@ -63,23 +63,26 @@ def _measure(
     definition.verify(*arguments, backend="auto")
     inputs = timing.rotation(arguments, workload.input_bytes, device)
     calls = {OURS: definition.op, ORIGINAL: original}
-    results: Json = {}
-    if device.type == "cuda":
+    on_gpu = device.type == "cuda"
+    if on_gpu:
         torch.compiler.reset()  # Otherwise many shapes exhaust the recompile limit.
         compiled = torch.compile(definition.reference, fullgraph=True, dynamic=False)
         calls |= {REFERENCE: definition.reference, COMPILED: compiled}
 
-    for name in list(calls)[1:]:
+    results: Json = {name: {} for name in calls}
+    for name, call in list(calls.items()):
         try:
-            calls[name](*arguments)
+            call(*arguments)
+            if on_gpu:
+                results[name]["peak_bytes"] = timing.peak_bytes(call, arguments)
+            if on_gpu and name != ORIGINAL:  # It syncs, so it cannot be captured.
+                results[name]["graph"] = timing.graph(call, inputs)
         except Exception as error:  # A rival that cannot run here costs only its own row.
+            if name == OURS:
+                raise
             results[name] = {"error": f"{type(error).__name__}: {error}".splitlines()[0]}
             del calls[name]
 
     for name, wall in timing.eager(calls, inputs, device).items():
-        results[name] = {"eager": wall}
-        if device.type == "cuda":
-            results[name]["peak_bytes"] = timing.peak_bytes(calls[name], arguments)
-            if name != ORIGINAL:  # It syncs, so it cannot be captured.
-                results[name]["graph"] = timing.graph(calls[name], inputs)
+        results[name]["eager"] = wall
     return results

@@ -22,9 +22,12 @@ def require_close(name: str, actual: Tensor, reference: Tensor, oracle: Tensor) 
     """Allow 3× the float32 reference's worst error, plus 4 ulps. Returns the worst error."""
     _require_form(name, actual, reference.shape, reference.dtype)
     error = (actual.double() - oracle).abs()
-    allowed = ERROR_FACTOR * (reference.double() - oracle).abs().max()
-    allowed = allowed + ULPS * torch.finfo(actual.dtype).eps * oracle.abs()
-    wrong = int((~(error <= allowed) | ~allowed.isfinite()).sum())  # So that NaN fails.
+    epsilon = torch.finfo(actual.dtype).eps
+    reference_error = (reference.double() - oracle).abs().max()
+    if not reference_error <= epsilon**0.5 * oracle.abs().max():  # It would excuse anything.
+        raise ParityError(f"{name}: the reference itself is off by {reference_error:.1e}")
+    allowed = ERROR_FACTOR * reference_error + ULPS * epsilon * oracle.abs()
+    wrong = int((~(error <= allowed)).sum())  # So that NaN fails.
     if wrong:
         raise ParityError(
             f"{name}: {wrong} of {actual.numel()} values are off, by up to {error.max():.1e} "

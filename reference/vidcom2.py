@@ -47,7 +47,10 @@ def gaussian_similarity(tokens: Tensor, channels: Tensor) -> tuple[Tensor, Tenso
 def retained_count(frames: int, per_frame: int, q: float) -> int:
     """K, truncated in Python floats, as vLLM does when it sizes its placeholders."""
     total = frames * per_frame
-    return cast(int, torch.sym_max(frames, torch.sym_min(total, torch.sym_int(total * (1.0 - q)))))
+    kept: int = torch.sym_int(total * (1.0 - q))
+    if isinstance(kept, torch.SymInt):  # torch 2.11 cannot trace `sym_min` of plain integers.
+        return cast(int, torch.sym_max(frames, torch.sym_min(total, kept)))
+    return max(frames, min(total, kept))
 
 
 def is_finite(tokens: Tensor) -> Tensor:

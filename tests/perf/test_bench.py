@@ -1,10 +1,11 @@
+import dataclasses
 import time
 
 import pytest
 import torch
 
 from tests.helpers import bunny
-from tokensieve.perf import bench, data, timing
+from tokensieve.perf import bench, data, report, results_file, timing, vidcom2
 from tokensieve.perf._vidcom2_original import eager_mask
 from tokensieve.perf.suite import FLOOR, ORIGINAL, OURS, Goal
 
@@ -49,3 +50,37 @@ def test_the_clock_times_each_contender_over_rotated_inputs(monkeypatch):
     times = timing.eager(calls, inputs, CPU)
     assert times["quick"]["median_us"] < 3000 <= times["slow"]["p10_us"] <= times["slow"]["p90_us"]
     assert len(set(seen)) > 1
+
+
+def test_the_gpu_flow_survives_a_rival_that_fails(monkeypatch):
+    """A rehearsal on CPU tensors, with stand-ins for the GPU's clocks."""
+
+    def graph(call, inputs):
+        if call is vidcom2.SUITE.reference:
+            raise torch.OutOfMemoryError("no room\nfor the graph")
+        return {"median_us": 1.0 if call is vidcom2.SUITE.op else 3.0}
+
+    workload = dataclasses.replace(
+        vidcom2.SUITE.workloads[1], make=lambda _: (bunny(2, 8, 16), 0.5)
+    )
+    monkeypatch.setattr(vidcom2, "SUITE", dataclasses.replace(vidcom2.SUITE, workloads=[workload]))
+    monkeypatch.setattr(torch, "compile", lambda call, **_: lambda *arguments: call(*arguments))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100 rehearsal")
+    for name, stand_in in {
+        "SECONDS": 0.01,
+        "graph": graph,
+        "synchronize": lambda _: None,
+        "copy_bandwidth": lambda _: 1e12,
+        "peak_bytes": lambda *_: 2000,
+        "rotation": lambda arguments, *_: [arguments],
+    }.items():
+        monkeypatch.setattr(timing, name, stand_in)
+
+    gpu = torch.device("cuda")
+    result = bench.run("vidcom2", gpu, print)
+    (measured,) = result["workloads"]
+    assert measured["timings"]["reference"] == {"error": "OutOfMemoryError: no room"}
+    assert set(measured["timings"][ORIGINAL]) == {"eager", "peak_bytes"}
+    assert (measured["goals"][1]["measured"], measured["goals"][1]["verdict"]) == (3, "met")
+    text = report.render({**results_file.new("bench", gpu), "algorithms": {"vidcom2": result}})
+    assert all(part in text for part in ("Graph replay", "2.00 kB", "no room", "3.00×"))

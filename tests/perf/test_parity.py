@@ -22,9 +22,9 @@ def test_values_may_be_three_times_as_wrong_as_the_reference():
             require_close("x", wrong, ONES + 1e-4, ONES.double())
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("value", [math.nan, math.inf, 2])
 def test_a_broken_reference_excuses_nothing(value):
-    with pytest.raises(ParityError):
+    with pytest.raises(ParityError, match="the reference itself"):
         require_close("x", ONES + 1, ONES * value, ONES.double())
 
 
