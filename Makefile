@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-OLD_TRITON := .venv/triton-3.6.0
+TRITON ?= 3.6.0
+OTHER_TRITON := .venv/triton-$(TRITON)
 
-.PHONY: demo test test-old-triton test-install lint docs
+.PHONY: demo test test-triton test-install lint docs
 
 demo: $(READY)
 	$(BIN)/tokensieve prune perf/data/bunny.mp4 --ask "What animal is this?" \
@@ -12,9 +13,9 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2
 
-# The oldest Triton that we support, ahead of the installed one on the path.
-test-old-triton: $(OLD_TRITON)
-	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/pytest -n 2 tests/kernels tests/perf/test_proof.py
+# Another Triton, by default the oldest that we support, ahead of the installed one on the path.
+test-triton: $(OTHER_TRITON)
+	PYTHONPATH=$(abspath $(OTHER_TRITON)) $(BIN)/pytest -n 2 tests/kernels tests/perf/test_proof.py
 
 test-install: $(READY)
 	bash .ci/test-install
@@ -32,5 +33,5 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[prune,dev]"
 	touch $@
 
-$(OLD_TRITON): | $(READY)
-	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
+$(OTHER_TRITON): | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==$(TRITON)

@@ -39,7 +39,7 @@ def moments_config(gpu: Gpu, dtype: torch.dtype) -> Config:
 def variance_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
     return {
         "BLOCK_N": 32,
-        "BLOCK_D": 32 if channels <= 8192 else 64,
+        "BLOCK_D": 32,
         "BLOCK_KEYS": min(max(channels, 256), 4096),
         "num_warps": 8,
     }
@@ -115,7 +115,7 @@ def _row_offsets(
 
 @triton.jit
 def _is_intact(
-    flags_ptr: tl.tensor | None, has_flags: tl.tensor, row: tl.tensor, inside: tl.tensor
+    flags_ptr: tl.tensor | None, has_flags: tl.tensor | None, row: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     """`inside`, less the rows that any block of channels has flagged as broken."""
     if flags_ptr is not None:

@@ -168,12 +168,13 @@ def _centres_kernel(
     for first_frame in range(0, frames, BLOCK_T):
         frame = (first_frame + tl.arange(0, BLOCK_T)[:, None]).to(tl.int64)
         wanted = (frame < frames) & (column < D)
+        available = tl.where(wanted, slabs, 0)
         sums_ptr = slab_sums_ptr + frame * slabs * D + column
         total = tl.zeros((BLOCK_T, BLOCK_D), tl.float64)
         for first_slab in range(0, slabs, BLOCK_S):
             for step in tl.static_range(BLOCK_S):  # Unrolled, so the loads overlap.
                 slab = tl.cast(first_slab + step, tl.int64)
-                part = tl.load(sums_ptr + slab * D, mask=wanted & (slab < slabs), other=0.0)
+                part = tl.load(sums_ptr + slab * D, mask=slab < available, other=0.0)
                 total += part.to(tl.float64)
         centre = total * per_token
         tl.store(centres_ptr + (1 + frame) * D + column, centre.to(tl.float32), mask=wanted)

@@ -3,7 +3,7 @@
 import importlib
 import platform
 import subprocess
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ def new(command: str, device: torch.device) -> dict[str, Any]:
             "triton": _triton_version(),
             "tokensieve": tokensieve.__version__,
             "commit": _commit(),
-            "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
         },
     }
 
