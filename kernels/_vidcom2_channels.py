@@ -38,7 +38,7 @@ def moments_config(gpu: Gpu, dtype: torch.dtype) -> Config:
 @Tunable
 def variance_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
     return {
-        "BLOCK_N": 32,
+        "BLOCK_N": 32 if channels <= 4096 else 16,  # Wide rows have fewer splits.
         "BLOCK_D": 32,
         "BLOCK_KEYS": min(max(channels, 256), 4096),
         "num_warps": 8,
