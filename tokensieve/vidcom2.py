@@ -35,6 +35,7 @@ def select(tokens: Tensor, q: float, *, backend: Backend = "auto") -> Selection:
 
     Exactly `compute_retained_tokens_count(P, T, q)` tokens stay, at least one in each frame. Ties
     go to the lowest index. A token with a NaN or an infinity counts as zeros and is kept last.
+    An empty video gives an empty selection.
 
     Args:
         tokens: `[T, P, D]`.

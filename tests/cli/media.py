@@ -1,22 +1,32 @@
 """Small media files, as cameras and editors write them."""
 
+from fractions import Fraction
+
 import av
 import numpy as np
 
 
-def write_video(path, frames=12, size=(64, 48), codec="libx264", rotation=0, **options):
-    """Frame i is grey of level 10 + 8·i, with a white top-left corner. 10 frames a second."""
+def write_video(
+    path, frames=12, size=(64, 48), codec="libx264", rotation=0, mirror=False, aspect=1
+):
+    """Frame i is grey of level 10 + 8·i, with a white top-left corner.
+
+    `frames` is a count, or the frames' times in tenths of a second.
+    """
     width, height = size
-    with av.open(str(path), "w", options=options) as container:
+    with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=10, options={"g": "5"})
         stream.width, stream.height = size
         stream.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for index in range(frames):
+        stream.codec_context.sample_aspect_ratio = Fraction(aspect)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
+        for index, time in enumerate(range(frames) if isinstance(frames, int) else frames):
             pixels = np.full((height, width, 3), 10 + 8 * index, np.uint8)
             pixels[: height // 4, : width // 4] = 255
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts, frame.time_base = time, Fraction(1, 10)
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
 

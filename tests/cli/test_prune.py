@@ -7,6 +7,7 @@ import torch
 pytest.importorskip("av")
 pytest.importorskip("transformers")
 
+import transformers
 from PIL import Image
 
 from tests.cli.media import write_audio, write_video
@@ -78,6 +79,8 @@ def test_the_picture_dims_exactly_the_pruned_patches():
         (["empty.mp4"], "empty.mp4: truncated, damaged or not a video"),
         (["half.mp4"], "half.mp4: truncated"),
         (["song.flac"], "song.flac: has no video stream"),
+        (["notes.txt"], "notes.txt: has no video stream"),
+        (["a.mp4", "--ask", "caf\udce9"], "--ask is not valid UTF-8"),
         (["a.mp4", "-q", "75"], "-q must be a fraction in [0, 1), got 75"),
         (["a.mp4", "--frames", "0"], "--frames must be at least 1"),
         (["a.mp4", "--ask", " "], "--ask must not be empty"),
@@ -90,6 +93,7 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capfd, arguments, messag
     monkeypatch.chdir(tmp_path)
     write_video(tmp_path / "a.mp4")
     write_audio(tmp_path / "song.flac")
+    (tmp_path / "notes.txt").write_text("Not a video.\n" * 500)
     (tmp_path / "empty.mp4").touch()
     (tmp_path / "half.mp4").write_bytes(BUNNY.read_bytes()[:90_000])
     capfd.readouterr()
@@ -108,7 +112,18 @@ def test_a_missing_extra_gets_one_line(monkeypatch, capsys):
     assert 'needs num2words: run pip install ".[prune]"' in line
 
 
+@pytest.mark.model
+def test_half_copied_weights_get_one_line(tmp_path):
+    transformers.AutoConfig.from_pretrained(DEFAULT_MODEL).save_pretrained(tmp_path)
+    transformers.AutoProcessor.from_pretrained(DEFAULT_MODEL).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"\x40" + bytes(20))
+    with pytest.raises(CommandError, match=r"cannot load .*header"):
+        SmolVLM(str(tmp_path), torch.device("cpu"))
+
+
 def test_other_models_are_refused(tmp_path):
+    with pytest.raises(CommandError, match="no such folder"):
+        SmolVLM(str(tmp_path / "gone"), torch.device("cpu"))
     with pytest.raises(CommandError, match="cannot load"):
         SmolVLM(str(tmp_path), torch.device("cpu"))
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')

@@ -1,5 +1,6 @@
 """SmolVLM2, split at the point where its video tokens can be pruned."""
 
+import os
 import statistics
 import time
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.video_utils import VideoMetadata
@@ -58,6 +60,8 @@ class SmolVLM:
             raise CommandError(
                 f"prune needs transformers {needed} or later, got {transformers.__version__}"
             )
+        if name.startswith((".", os.sep)) and not os.path.isdir(name):
+            raise CommandError(f"cannot load {name}: no such folder")
         transformers.logging.set_verbosity_error()
         on_gpu = device.type == "cuda"
         dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported() else torch.float32
@@ -67,20 +71,17 @@ class SmolVLM:
                 raise CommandError(f"--model must be a SmolVLM2 model, and {name} is {kind}")
             self.processor = transformers.AutoProcessor.from_pretrained(name)
             model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise CommandError(f"cannot load {name}: {str(error).splitlines()[0]}") from error
         self.model, self.device = model.to(device).eval(), device
 
     @torch.inference_mode()
     def encode(self, clip: Clip, question: str) -> tuple[Prompt, Tensor]:
         """The whole prompt, and its video tokens as `[T, P, D]`."""
+        self._require_room(len(clip.frames) * self.processor.image_seq_len)
         inputs = self._process(clip, question).to(self.device)
         ids = inputs["input_ids"][0]
-        room = self.model.config.text_config.max_position_embeddings - MAX_NEW_TOKENS
-        if len(ids) > room:
-            raise CommandError(
-                f"the prompt has {len(ids):,} tokens and the model takes {room:,}: lower --frames"
-            )
+        self._require_room(len(ids))
 
         frames = []
         for index in range(len(clip.frames)):
@@ -113,6 +114,14 @@ class SmolVLM:
         new = output[0, len(prompt) :]
         text = str(self.processor.decode(new, skip_special_tokens=True)).strip()
         return f"{text} [cut at {MAX_NEW_TOKENS} tokens]" if len(new) == MAX_NEW_TOKENS else text
+
+    def _require_room(self, tokens: int) -> None:
+        room = self.model.config.text_config.max_position_embeddings - MAX_NEW_TOKENS
+        if tokens > room:
+            raise CommandError(
+                f"the prompt needs {tokens:,} tokens or more and the model takes {room:,}: "
+                "lower --frames"
+            )
 
     def _process(self, clip: Clip, question: str) -> Any:
         for token in (self.processor.image_token, self.processor.video_token):

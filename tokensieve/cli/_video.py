@@ -1,19 +1,30 @@
-"""Evenly spaced, upright frames from a video file."""
+"""Frames from a video file, evenly spaced in time, as a player would show them."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import av
-import av.container
-import av.stream
+import numpy as np
 from PIL import Image
 
 from tokensieve.cli._common import CommandError
+from tokensieve.cli._container import frame_period, open_video, scan
 
 LONGEST_SIDE = 2048  # The model's processor goes no larger.
+MOST_FRAMES = 256  # Bounds the memory spent before the model can say how many it takes.
+
+# By the signs of the display matrix's upper-left 2×2 block.
+ORIENTATIONS = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
 
 
 class Clip(NamedTuple):
@@ -26,94 +37,71 @@ class Clip(NamedTuple):
 
 def read(path: Path, count: int) -> Clip:
     """`count` frames from the first to the last, or every frame of a shorter clip."""
-    if not os.path.isfile(path):
-        raise CommandError(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}")
     try:
-        stamps, period = _scan(path)
-        frames, total = _by_seeking(path, stamps, count), len(stamps)
-        times = [frame.time - frames[0].time for frame in frames]
-        if not frames:  # Its timestamps are missing or made up, so go by the frame rate.
-            frames, total = _by_decoding_all(path, count)
-            times = [index * period for index in _spread(total, count)]
-        if not frames:
-            raise CommandError(f"{path}: no frame can be decoded")
-        images = [_upright(frame) for frame in frames]
+        clip = _by_seeking(path, scan(path), count) or _by_decoding_all(path, count)
     except av.FFmpegError as error:
-        raise CommandError(
-            f"{path}: truncated, damaged or not a video ({error.strerror})"
-        ) from error
-
-    seconds = times[-1] + period if len(frames) > 1 else total * period
-    return Clip([image.resize(images[0].size) for image in images], times, seconds)
+        reason = error.strerror
+        raise CommandError(f"{path}: truncated, damaged or not a video ({reason})") from error
+    return clip._replace(frames=[frame.resize(clip.frames[0].size) for frame in clip.frames])
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
-    # An absolute path, so that FFmpeg takes no part of the name for a protocol.
-    with av.open(str(path.resolve()), metadata_errors="replace") as container:
-        for stream in container.streams.video:
-            if not stream.disposition & av.stream.Disposition.attached_pic:  # Not an album's cover.
-                if stream.codec_context is None:
-                    raise CommandError(f"{path}: PyAV has no decoder for this video")
-                yield container, stream
-                return
-        raise CommandError(f"{path}: has no video stream")
-
-
-def _scan(path: Path) -> tuple[list[int], float]:
-    """The frames' timestamps and period, without decoding. Refuses a file that ends early."""
-    with _open(path) as (container, video):
-        stamps: list[int | None] = []
-        reached, cut_short = 0.0, False
-        for packet in container.demux():
-            if packet.size:
-                cut_short = packet.is_corrupt
-                if packet.stream.index == video.index and not packet.is_discard:
-                    stamps.append(packet.pts)
-                stamp = packet.dts if packet.pts is None else packet.pts
-                if stamp is not None and packet.time_base:
-                    end = float((stamp + (packet.duration or 0)) * packet.time_base)
-                    reached = max(reached, end)
-        period = 1 / float(video.guessed_rate or video.average_rate or 25)
-        promised = (container.duration or 0) / av.time_base
-    if cut_short or (reached and reached < promised - max(0.25, 2 * period)):
-        raise CommandError(f"{path}: truncated: its data ends at {reached:.1f} s")
-    known = sorted(stamp for stamp in stamps if stamp is not None)
-    return known if len(known) == len(stamps) else [], period
-
-
-def _by_seeking(path: Path, stamps: list[int], count: int) -> list[av.VideoFrame]:
-    """Quick on a long video. Empty if the container cannot seek to the very frames."""
-    frames = []
-    with _open(path) as (container, video):
-        for index in _spread(len(stamps), count):
+def _by_seeking(path: Path, stamps: list[int], count: int) -> Clip | None:
+    """Quick on a long video. None if the container cannot seek to the very frames."""
+    with open_video(path) as (container, video):
+        if not stamps or not video.time_base:
+            return None
+        times = [float((stamp - stamps[0]) * video.time_base) for stamp in stamps]
+        wanted, frames = _spread(times, count), []
+        for index in wanted:
             try:
                 container.seek(stamps[index], stream=video)
                 decoded = container.decode(video)
                 frame = next((f for f in decoded if f.pts is None or f.pts >= stamps[index]), None)
             except av.FFmpegError:
-                return []
+                return None
             if frame is None or frame.pts != stamps[index]:
-                return []
-            frames.append(frame)
-    return frames
+                return None
+            frames.append(_as_shown(frame, video))
+        return Clip(frames, [times[index] for index in wanted], times[-1] + frame_period(video))
 
 
-def _by_decoding_all(path: Path, count: int) -> tuple[list[av.VideoFrame], int]:
-    with _open(path) as (container, video):
-        total = sum(1 for _ in container.decode(video))
-    wanted = set(_spread(total, count))
-    with _open(path) as (container, video):
-        return [f for index, f in enumerate(container.decode(video)) if index in wanted], total
+def _by_decoding_all(path: Path, count: int) -> Clip:
+    with open_video(path) as (container, video):
+        times, period = [frame.time for frame in container.decode(video)], frame_period(video)
+    if not times:
+        raise CommandError(f"{path}: no frame can be decoded")
+    if None not in times and all(earlier < later for earlier, later in pairwise(times)):
+        times = [time - times[0] for time in times]
+    else:  # The timestamps are missing or made up.
+        times = [index * period for index in range(len(times))]
+
+    wanted = _spread(times, count)
+    with open_video(path) as (container, video):
+        frames = [_as_shown(f, video) for i, f in enumerate(container.decode(video)) if i in wanted]
+    return Clip(frames, [times[index] for index in wanted], times[-1] + period)
 
 
-def _spread(total: int, count: int) -> list[int]:
-    count = min(count, total)
-    return [round(i * (total - 1) / max(count - 1, 1)) for i in range(count)]
+def _spread(times: Sequence[float], count: int) -> list[int]:
+    """Distinct frames, each as near to an evenly spaced time as those around it allow."""
+    count = min(count, len(times))
+    if count > MOST_FRAMES:
+        raise CommandError(f"at most {MOST_FRAMES} frames can be read: lower --frames")
+    nearest = np.interp(np.linspace(0, times[-1], count), times, np.arange(len(times))).round()
+    chosen = [-1]
+    for remaining, index in zip(range(count, 0, -1), nearest, strict=True):
+        chosen.append(min(max(int(index), chosen[-1] + 1), len(times) - remaining))
+    return chosen[1:]
 
 
-def _upright(frame: av.VideoFrame) -> Image.Image:
-    """Phones store the sensor's pixels, with an angle to show them at."""
+def _as_shown(frame: av.VideoFrame, video: av.VideoStream) -> Image.Image:
+    """Cameras store the sensor's pixels, with a shape and an orientation to show them in."""
     image: Image.Image = frame.to_image()
+    width = max(1, round(image.width * (video.sample_aspect_ratio or 1)))
+    image = image.resize((width, image.height))
     image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    return image.rotate(frame.rotation, expand=True)
+
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return image
+    a, b, _, c, d = np.sign(np.frombuffer(bytes(matrix), np.int32)[:5]).tolist()
+    return image.transpose(ORIENTATIONS[a, b, c, d]) if (a, b, c, d) in ORIENTATIONS else image

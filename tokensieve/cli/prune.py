@@ -37,8 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.picture:
         _picture.image_format(arguments.picture)
     clip = _video.read(arguments.video, arguments.frames)
-    width, height = clip.frames[0].size
-    say(f"Decoded {len(clip.frames)} frames of {width}×{height} from {clip.seconds:.1f} s of video")
+    say(f"Decoded {clip.seconds:.1f} s of video, frames taken: {len(clip.frames)}")
 
     device = _common.best_device()
     triton = _ops.uses_triton(device, arguments.backend)
@@ -75,6 +74,8 @@ def _validate(arguments: argparse.Namespace) -> None:
         raise CommandError(f"--frames must be at least 1, got {arguments.frames}")
     if not arguments.ask.strip():
         raise CommandError("--ask must not be empty")
+    if arguments.ask.encode(errors="replace").decode() != arguments.ask:
+        raise CommandError("--ask is not valid UTF-8")
     missing = [name for name in EXTRA_MODULES if importlib.util.find_spec(name) is None]
     if missing:
         raise CommandError(
