@@ -31,7 +31,7 @@ def select(tokens: Tensor, q: float) -> Selection:
     """Keep the tokens of `[T, P, D]` that are least like their frame and the video."""
     finite = is_finite(tokens)
     channels = _low_variance_channels(tokens, finite, max(1, tokens.shape[-1] // 2))
-    return pick(*_gaussian_similarity(tokens, finite, channels), q)
+    return pick(*_gaussian_similarity(_gather(tokens, channels), finite), q)
 
 
 def low_variance_channels(tokens: Tensor, count: int) -> Tensor:
@@ -41,7 +41,10 @@ def low_variance_channels(tokens: Tensor, count: int) -> Tensor:
 
 def gaussian_similarity(tokens: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's similarity to the video's centre and to its frame's, both `[T, P]`."""
-    return _gaussian_similarity(tokens, is_finite(tokens), channels)[:2]
+    channels = channels.long().clamp(0, tokens.shape[-1] - 1).sort().values
+    x = _gather(tokens, channels)
+    x[..., 1:].masked_fill_(channels[1:] == channels[:-1], 0)  # A channel named twice counts once.
+    return _gaussian_similarity(x, is_finite(tokens))[:2]
 
 
 def retained_count(frames: int, per_frame: int, q: float) -> int:
@@ -55,7 +58,7 @@ def retained_count(frames: int, per_frame: int, q: float) -> int:
 
 def is_finite(tokens: Tensor) -> Tensor:
     """`[..., D]` -> `[...]` bool. Two reductions spare a temporary of the input's size."""
-    return tokens.amax(-1).isfinite() & tokens.amin(-1).isfinite()
+    return (tokens.amax(-1) < torch.inf) & (tokens.amin(-1) > -torch.inf)
 
 
 def channel_variance(tokens: Tensor, finite: Tensor) -> Tensor:
@@ -100,25 +103,24 @@ def _low_variance_channels(tokens: Tensor, finite: Tensor, count: int) -> Tensor
     return variance.argsort(stable=True)[:count].sort().values
 
 
-def _gaussian_similarity(
-    tokens: Tensor, finite: Tensor, channels: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Also returns `finite`, less any token so large that its norm overflows."""
-    channels = channels.long().clamp(0, tokens.shape[-1] - 1).sort().values
-    x = _zeroed_(tokens.gather(-1, channels.expand(*finite.shape, -1)).to(_wide(tokens)), finite)
-    x[..., 1:].mul_(channels[1:] != channels[:-1])  # A channel named twice counts once.
-    norm = vector_norm(x, dim=-1)
+def _gather(tokens: Tensor, channels: Tensor) -> Tensor:
+    return tokens.gather(-1, channels.expand(*tokens.shape[:-1], -1)).to(_wide(tokens))
+
+
+def _gaussian_similarity(x: Tensor, finite: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Overwrites `x`. Also returns `finite`, less any token so large that its norm overflows."""
+    norm = vector_norm(_zeroed_(x, finite), dim=-1)
     x /= norm.clamp(min=MIN_NORM)[..., None]
 
     x -= x.mean((0, 1))
     to_video = _gaussians(vector_norm(x, dim=-1).square())
     x -= x.mean(1, keepdim=True)  # Moving all tokens alike has changed no distance in a frame.
     to_frame = _gaussians(vector_norm(x, dim=-1).square())
-    return to_video, to_frame, finite & norm.isfinite()
+    return to_video, to_frame, finite & (norm < torch.inf)
 
 
 def _gaussians(distance: Tensor) -> Tensor:
-    return torch.stack([torch.exp(-distance / (2 * alpha)) for alpha in BANDWIDTHS]).sum(0)
+    return torch.stack([distance / (-2 * alpha) for alpha in BANDWIDTHS]).exp().sum(0)
 
 
 def _wide(tokens: Tensor) -> torch.dtype:
