@@ -63,10 +63,9 @@ def is_finite(tokens: Tensor) -> Tensor:
 
 def channel_variance(tokens: Tensor, finite: Tensor) -> Tensor:
     """Population variance over all tokens, `[D]`."""
-    x = _zeroed_(tokens.to(_wide(tokens), copy=True), finite).reshape(-1, tokens.shape[-1])
-    x -= x[0].clone()  # Makes a constant channel's variance exactly 0, whatever the rounding.
-    x -= x.mean(0)
-    return x.square_().mean(0)
+    # On a CPU, parts of a few megabytes stay in the cache and reuse one another's memory.
+    width = max(64, 2**21 // finite.numel()) if tokens.is_cpu else tokens.shape[-1]
+    return torch.cat([_variance(part, finite) for part in tokens.split(width, dim=-1)])
 
 
 def frame_budgets(to_video: Tensor, q: float) -> Tensor:
@@ -98,6 +97,14 @@ def pick(to_video: Tensor, to_frame: Tensor, finite: Tensor, q: float) -> Select
     return Selection(mask, indices, mask.sum(1))
 
 
+def _variance(tokens: Tensor, finite: Tensor) -> Tensor:
+    x = torch.atleast_2d(_zeroed_(tokens.to(_wide(tokens), copy=True), finite))
+    x = x.reshape(-1, *x.shape[-2:])
+    x -= x[0, 0].clone()  # Makes a constant channel's variance exactly 0, whatever the rounding.
+    x -= x.mean(1).mean(0)
+    return x.square_().mean(1).mean(0)
+
+
 def _low_variance_channels(tokens: Tensor, finite: Tensor, count: int) -> Tensor:
     variance = channel_variance(tokens, finite).nan_to_num(nan=torch.inf, posinf=torch.inf)
     return variance.argsort(stable=True)[:count].sort().values
@@ -112,7 +119,7 @@ def _gaussian_similarity(x: Tensor, finite: Tensor) -> tuple[Tensor, Tensor, Ten
     norm = vector_norm(_zeroed_(x, finite), dim=-1)
     x /= norm.clamp(min=MIN_NORM)[..., None]
 
-    x -= x.mean((0, 1))
+    x -= x.mean(1).mean(0)
     to_video = _gaussians(vector_norm(x, dim=-1).square())
     x -= x.mean(1, keepdim=True)  # Moving all tokens alike has changed no distance in a frame.
     to_frame = _gaussians(vector_norm(x, dim=-1).square())
