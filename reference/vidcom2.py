@@ -98,7 +98,7 @@ def pick(to_video: Tensor, to_frame: Tensor, finite: Tensor, q: float) -> Select
 
 
 def _variance(tokens: Tensor, finite: Tensor) -> Tensor:
-    x = torch.atleast_2d(_zeroed_(tokens.to(_wide(tokens), copy=True), finite))
+    x: Tensor = torch.atleast_2d(_zeroed_(tokens.to(_wide(tokens), copy=True), finite))
     x = x.reshape(-1, *x.shape[-2:])
     x -= x[0, 0].clone()  # Makes a constant channel's variance exactly 0, whatever the rounding.
     x -= x.mean(1).mean(0)

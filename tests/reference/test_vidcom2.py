@@ -72,3 +72,10 @@ def test_it_never_syncs_and_traces_whole():
     traced = torch.compile(vidcom2.select, fullgraph=True, backend="aot_eager")
     tokens = bunny(4, 10, 32)
     assert torch.equal(traced(tokens, 0.5).mask, vidcom2.select(tokens, 0.5).mask)
+
+
+def test_a_long_video_is_measured_in_parts():
+    tokens = torch.randn(2, 2**14, 130, generator=torch.Generator().manual_seed(0))
+    tokens *= torch.arange(130)
+    variance = vidcom2.channel_variance(tokens, vidcom2.is_finite(tokens))
+    torch.testing.assert_close(variance, tokens.double().var((0, 1), correction=0).float())
