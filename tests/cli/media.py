@@ -1,9 +1,15 @@
 """Small media files, as cameras and editors write them."""
 
+import io
+import struct
+import zlib
 from fractions import Fraction
 
 import av
 import numpy as np
+from PIL import Image
+
+COLOURS = [(220, 30, 30), (30, 200, 30), (30, 30, 220), (230, 230, 40)]
 
 
 def write_video(
@@ -53,3 +59,38 @@ def remux(source, path, **options):
                 packet.stream = stream
                 new.mux(packet)
     return path
+
+
+def quarters(size=(64, 48)):
+    """A picture with `COLOURS` in its quarters, row by row."""
+    return Image.fromarray(np.uint8(COLOURS).reshape(2, 2, 3)).resize(size, Image.NEAREST)
+
+
+def encoded(image, kind, **options):
+    content = io.BytesIO()
+    image.save(content, kind, **options)
+    return content.getvalue()
+
+
+def png(size, depth, colour_type, rows, key=None):
+    """For what Pillow cannot write: any depth with a transparent colour, or a false size."""
+    chunks = {
+        b"IHDR": struct.pack(">IIBB3x", *size, depth, colour_type),
+        b"tRNS": key and struct.pack(f">{len(key)}H", *key),
+        b"IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)),
+        b"IEND": b"",
+    }
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+        for name, body in chunks.items()
+        if body is not None
+    )
+
+
+def grey_ink_profile():
+    """An ICC profile for a press on which each ink prints a mid grey, and all four print black."""
+    ramp, identity = bytes(range(256)), struct.pack(">9i", *np.eye(3, dtype=int).flatten() << 16)
+    corners = bytes([255, 128, 128]) + bytes([128, 128, 128]) * 14 + bytes([0, 128, 128])
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + corners + ramp * 3
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table

@@ -3,7 +3,8 @@
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import av
@@ -13,14 +14,25 @@ import av.stream
 from tokensieve.cli._common import CommandError
 
 ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+JPEG_START = b"\xff\xd8\xff"
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    if not os.path.isfile(path):
+        raise CommandError(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}")
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from error
 
 
 @contextmanager
 def open_video(path: Path) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
-    if not os.path.isfile(path):
-        raise CommandError(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}")
+    # FFmpeg would take an MJPEG stream that is named .jpg for one picture.
+    demuxer = "jpeg_pipe" if first_bytes(path, 3) == JPEG_START else None
     # An absolute path, so that FFmpeg takes no part of the name for a protocol.
-    with av.open(str(path.resolve()), metadata_errors="replace") as container:
+    with av.open(str(path.resolve()), format=demuxer, metadata_errors="replace") as container:
         cover = av.stream.Disposition.attached_pic
         streams = [stream for stream in container.streams.video if not stream.disposition & cover]
         if not streams or container.format.name == "tty":  # FFmpeg would film a text file.
@@ -28,6 +40,14 @@ def open_video(path: Path) -> Iterator[tuple[av.container.InputContainer, av.Vid
         if streams[0].codec_context is None:
             raise CommandError(f"{path}: PyAV has no decoder for this video")
         yield container, streams[0]
+
+
+def second_packet(path: Path) -> bytes:
+    """In a raw stream of pictures, the second. Empty if FFmpeg finds no such stream."""
+    with suppress(av.FFmpegError, CommandError), open_video(path) as (container, video):
+        if container.format.name.endswith("_pipe"):
+            return b"".join(map(bytes, islice(container.demux(video), 1, 2)))
+    return b""
 
 
 def frame_period(video: av.VideoStream) -> float:
@@ -61,8 +81,7 @@ def scan(path: Path) -> list[int]:
 
 def _declared_bytes(path: Path, kind: str) -> float:
     """The file size in the header of a format whose duration cannot be trusted; otherwise 0."""
-    with path.open("rb") as file:
-        header = file.read(4096)
+    header = first_bytes(path, 4096)
     if kind == "avi" and header[4:8] != b"\xff" * 4:  # All ones stands for an unknown size.
         return int.from_bytes(header[4:8], "little") + 8
     if kind == "asf" and (at := header.find(ASF_FILE_PROPERTIES)) >= 0:

@@ -40,8 +40,8 @@ def read(path: Path, count: int) -> Clip:
     try:
         clip = _by_seeking(path, scan(path), count) or _by_decoding_all(path, count)
     except av.FFmpegError as error:
-        reason = error.strerror
-        raise CommandError(f"{path}: truncated, damaged or not a video ({reason})") from error
+        problem = "truncated, damaged or not a video or photo"
+        raise CommandError(f"{path}: {problem} ({error.strerror})") from error
     return clip._replace(frames=[frame.resize(clip.frames[0].size) for frame in clip.frames])
 
 

@@ -1,0 +1,58 @@
+"""Pixels of any depth, colour space and transparency, as the 8-bit sRGB that the model takes."""
+
+import io
+from contextlib import suppress
+
+import numpy as np
+from PIL import Image, ImageCms
+from PIL.PngImagePlugin import PngImageFile
+
+
+def to_srgb(image: Image.Image) -> Image.Image:
+    """What is transparent comes out white. `image` must be freshly opened, not yet decoded."""
+    profile = image.info.get("icc_profile")
+    _rescale_colour_key(image)
+    image.load()
+    if image.mode.startswith(("I", "F")):
+        image = _grey_in_8_bits(image)
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    colours = _without_alpha(image, profile)
+    if alpha is None:
+        return colours
+    return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _rescale_colour_key(image: Image.Image) -> None:
+    """Pillow brings these PNG samples to 8 bits, and leaves the transparent colour as it was."""
+    if not isinstance(image, PngImageFile) or "transparency" not in image.info:
+        return
+    key, stored_as = image.info["transparency"], image.tile[0].args
+    if stored_as == "RGB;16B":
+        image.info["transparency"] = tuple(sample >> 8 for sample in key)
+    elif stored_as in ("L;2", "L;4"):
+        image.info["transparency"] = key * 255 // (3 if stored_as == "L;2" else 15)
+
+
+def _grey_in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns nearly all of a 16-bit photo white."""
+    samples = np.asarray(image)
+    levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0)
+    levels *= 255 / max(1 if image.mode == "F" else 65535, levels.max())
+    grey = Image.fromarray(levels.clip(0, out=levels).round(out=levels).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(samples != image.info["transparency"]))
+    return grey
+
+
+def _without_alpha(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if profile:
+        space = "CMYK" if image.mode == "CMYK" else Image.getmodebase(image.mode)
+        source = image.convert("RGB" if space == "P" else space)
+        # Viewers ignore a profile that is damaged, or is for another colour space.
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            if shown := ImageCms.profileToProfile(
+                source, io.BytesIO(profile), srgb, outputMode="RGB"
+            ):
+                return shown
+    return image.convert("RGB")
