@@ -1,3 +1,5 @@
+import argparse
+import math
 import re
 import sys
 
@@ -8,18 +10,24 @@ pytest.importorskip("av")
 pytest.importorskip("transformers")
 
 import transformers
-from PIL import Image
+from PIL import ExifTags, Image
 
-from tests.cli.media import write_audio, write_video
-from tests.helpers import python
-from tokensieve import vidcom2
-from tokensieve.cli import _picture, _video, main
+from tests.cli.media import COLOURS, encoded, quarters, write_audio, write_video
+from tests.helpers import bunny, python
+from tokensieve import cdpruner, vidcom2
+from tokensieve.cli import _methods, _picture, _video, main, prune
 from tokensieve.cli._common import CommandError
 from tokensieve.cli._smolvlm import SmolVLM
 from tokensieve.cli.prune import DEFAULT_MODEL
 from tokensieve.perf import data
 
 BUNNY = data.FOLDER / "bunny.mp4"
+ASTRONAUT = data.FOLDER / "astronaut.jpg"
+
+
+@pytest.fixture(scope="module")
+def vlm():
+    return SmolVLM(DEFAULT_MODEL, torch.device("cpu"))
 
 
 @pytest.mark.model
@@ -44,18 +52,69 @@ def test_a_short_rotated_clip_of_odd_size(tmp_path, capsys):
 
 
 @pytest.mark.model
+def test_a_rotated_photo_with_cdpruner(tmp_path, capsys):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    photo, picture = tmp_path / "photo", tmp_path / "out.png"
+    photo.write_bytes(encoded(quarters((300, 3)), "JPEG", exif=exif))
+    options = ["--method", "cdpruner", "--picture", str(picture)]
+    assert main(["prune", str(photo), "--ask", "Is it red? Say yes or no.", *options]) == 0
+    output = capsys.readouterr().out
+    assert "Image tokens:  320 -> 80\n" in output
+    counts = re.search(r"Kept by tile:  ([\d ]+) \(global view last\)\n", output)[1].split()
+    assert (len(counts), sum(map(int, counts))) == (5, 80)
+    assert Image.open(picture).height > 2 * _picture.CELL
+
+
 @torch.inference_mode()
-def test_pruning_equals_hiding_tokens_behind_the_attention_mask():
-    vlm, clip = SmolVLM(DEFAULT_MODEL, torch.device("cpu")), _video.read(BUNNY, 2)
-    whole, tokens = vlm.encode(clip, "What animal is this?")
-    mask = vidcom2.select(tokens, 0.75).mask
+def assert_pruning_equals_hiding(vlm, media, question, whole, mask):
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     pruned = vlm.model.generate(**whole.keep(mask).model_inputs(), **options)
 
-    plain = vlm._process(clip, "What animal is this?")
-    plain["attention_mask"][0, whole.is_video] = mask.flatten().long()
+    plain = vlm._process(media, question)
+    plain["attention_mask"][0, whole.is_visual] = mask.flatten().long()
     hidden = vlm.model.generate(**plain, position_ids=whole.positions[None], **options)
     torch.testing.assert_close(pruned.logits, hidden.logits, rtol=0, atol=1e-3)
+
+
+def assert_embeds(vlm, text, words):
+    ids = vlm.processor.tokenizer(words, add_special_tokens=False)["input_ids"]
+    table = vlm.model.get_input_embeddings().weight
+    assert torch.equal(text, table[[token for part in ids for token in part]])
+
+
+@pytest.mark.model
+def test_pruning_a_photo_equals_hiding_tokens_behind_the_attention_mask(vlm):
+    photo, question = Image.open(ASTRONAUT).crop((0, 80, 512, 180)), "Who is this?"
+    whole, tokens, text, columns = vlm.encode(photo, question)
+    assert (tokens.shape[:2], columns) == ((5, 64), 4)
+    assert_embeds(vlm, text, ["<|im_start|>User:", f"{question}<end_of_utterance>\nAssistant:"])
+    mask = _methods.keep_mask("cdpruner", tokens, text, 0.75, photo=True, backend="auto")
+    assert_pruning_equals_hiding(vlm, photo, question, whole, mask)
+
+    with pytest.raises(CommandError, match=r"the model takes [\d,]+: shorten --ask$"):
+        vlm.encode(photo, "Why? " * 9000)
+
+
+@pytest.mark.model
+def test_the_processor_tiles_a_photo_as_the_picture_assumes(vlm):
+    assert vlm._process(Image.open(ASTRONAUT), "Who?")["pixel_values"].shape[1] == 17
+    photo = quarters((300, 130))  # Two rows of four tiles, which it fills only when stretched.
+    tiles = vlm._process(photo, "What?")["pixel_values"][0]
+    colours = (tiles[:-1].mean((2, 3)) + 1) * 127.5
+    expected = torch.tensor(COLOURS)[[0, 0, 1, 1, 2, 2, 3, 3]].float()
+    torch.testing.assert_close(colours, expected, rtol=0, atol=3)
+
+
+@pytest.mark.model
+def test_pruning_a_video_equals_hiding_tokens_behind_the_attention_mask(vlm):
+    clip, question = _video.read(BUNNY, 2), "What animal is this?"
+    whole, tokens, text, _ = vlm.encode(clip, question)
+    intro = "You are provided the following series of two frames from a 0:00:05 [H:MM:SS] video."
+    before = f"<|im_start|>User: {intro}\n\nFrame from 00:00:"
+    after = f"\n\n{question}<end_of_utterance>\nAssistant:"
+    assert_embeds(vlm, text, [before, "\nFrame from 00:05:", after])
+    assert_pruning_equals_hiding(vlm, clip, question, whole, vidcom2.select(tokens, 0.75).mask)
 
     with pytest.raises(CommandError, match="must not contain <image>"):
         vlm.encode(clip, "What is <image>?")
@@ -65,10 +124,69 @@ def test_pruning_equals_hiding_tokens_behind_the_attention_mask():
 
 def test_the_picture_dims_exactly_the_pruned_patches():
     clip = _video.Clip([Image.new("RGB", (40, 20), "white")], [0.0], 1.0)
-    sheet = _picture.draw(clip, torch.tensor([[False, True, False, False]]))
+    sheet = _picture.draw_clip(clip, torch.tensor([[False, True, False, False]]))
     top = _picture.GAP + _picture.CAPTION
     corners = [(_picture.GAP + x, top + y) for y in (0, 191) for x in (0, 383)]
     assert [sheet.getpixel(corner)[0] for corner in corners] == [56, 255, 56, 56]
+
+
+@pytest.mark.parametrize(
+    ("size", "rows", "columns", "shown"),
+    [
+        ((2048, 1536), 3, 4, (768, 576)),
+        ((30, 90), 4, 2, (256, 768)),
+        ((1, 1), 4, 4, (768, 768)),
+        ((2048, 1), 1, 4, (768, 64)),
+    ],
+)
+def test_the_picture_puts_a_photos_tiles_back_together(size, rows, columns, shown):
+    mask = torch.zeros(rows * columns + 1, 64, dtype=torch.bool)
+    mask[(rows - 1) * columns + 1, 2 * 8 + 5] = True  # The last row's second tile.
+    sheet = _picture.draw_photo(Image.new("RGB", size, "white"), mask, columns)
+    top = _picture.GAP + _picture.CAPTION
+
+    def bright(sheet):
+        box = _picture.GAP, top, sheet.width, sheet.height
+        return sheet.crop(box).point(lambda value: value == 255).getbbox()
+
+    width, height = shown[0] // (8 * columns), shown[1] // (8 * rows)
+    x, y = (8 + 5) * width, (8 * (rows - 1) + 2) * height
+    assert bright(sheet) == (x, y, x + width, y + height)
+
+    mask[:-1], mask[-1, 0] = False, True
+    sheet = _picture.draw_photo(Image.new("RGB", size, "white"), mask, columns)
+    assert bright(sheet)[:2] == (shown[0] + _picture.GAP, 0)
+
+
+def test_a_photo_that_is_not_split_has_only_its_global_view():
+    sheet = _picture.draw_photo(quarters(), torch.ones(1, 64, dtype=torch.bool), 0)
+    assert sheet.width == _picture.CELL + 2 * _picture.GAP
+
+
+def test_cdpruner_takes_a_photo_whole_and_a_video_by_frame():
+    tokens, text = bunny(frames=3), data.load("features.pt")["question"].float()
+    whole = _methods.keep_mask("cdpruner", tokens, text, 0.75, photo=True, backend="auto")
+    expected = cdpruner.select(tokens.flatten(0, 1), text, 48)
+    assert torch.equal(whole.flatten().nonzero().flatten(), expected)
+    frames = _methods.keep_mask("cdpruner", tokens, text, 0.75, photo=False, backend="auto")
+    for kept, frame in zip(frames, tokens, strict=True):
+        assert torch.equal(kept.nonzero().flatten(), cdpruner.select(frame, text, 16))
+
+
+@pytest.mark.parametrize(("q", "kept"), [(0, 10), (0.55, 5), (math.nextafter(1, 0), 1)])
+def test_q_becomes_a_percentage_exactly(q, kept):
+    tokens = bunny(frames=1, per_frame=10)
+    mask = _methods.keep_mask("cdpruner", tokens, tokens[0], q, photo=True, backend="auto")
+    assert mask.sum() == kept
+
+
+def test_the_defaults_and_the_short_form_of_model():
+    parser = argparse.ArgumentParser()
+    prune.add_arguments(parser)
+    plain = parser.parse_args(["a", "--ask", "?"])
+    assert (plain.method, plain.model) == ("vidcom2", DEFAULT_MODEL)
+    assert parser.parse_args(["a", "--ask", "?", "--m", "other"]).model == "other"
+    assert "--m " not in parser.format_help()
 
 
 @pytest.mark.parametrize(
@@ -78,13 +196,14 @@ def test_the_picture_dims_exactly_the_pruned_patches():
         (["."], "not a file"),
         (["empty.mp4"], "empty.mp4: truncated, damaged or not a video"),
         (["half.mp4"], "half.mp4: truncated"),
+        (["half.jpg", "--picture", "out.png"], "half.jpg: truncated, damaged or unsupported JPEG"),
         (["song.flac"], "song.flac: has no video stream"),
         (["notes.txt"], "notes.txt: has no video stream"),
         (["a.mp4", "--ask", "caf\udce9"], "--ask is not valid UTF-8"),
         (["a.mp4", "-q", "75"], "-q must be a fraction in [0, 1), got 75"),
         (["a.mp4", "--frames", "0"], "--frames must be at least 1"),
         (["a.mp4", "--ask", " "], "--ask must not be empty"),
-        (["a.mp4", "--picture", "a.mp4"], "would overwrite the video"),
+        (["a.mp4", "--picture", "a.mp4"], "would overwrite the input"),
         (["a.mp4", "--picture", "out.doc"], "--picture must end in"),
         (["a.mp4", "--picture", "no/out.png"], "cannot write no/out.png"),
     ],
@@ -96,6 +215,7 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capfd, arguments, messag
     (tmp_path / "notes.txt").write_text("Not a video.\n" * 500)
     (tmp_path / "empty.mp4").touch()
     (tmp_path / "half.mp4").write_bytes(BUNNY.read_bytes()[:90_000])
+    (tmp_path / "half.jpg").write_bytes(ASTRONAUT.read_bytes()[:40_000])
     capfd.readouterr()
 
     assert main(["prune", "--ask", "What?", *arguments]) == 2
@@ -103,6 +223,7 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capfd, arguments, messag
     (line,) = errors.splitlines()
     assert message in line
     assert output == ""
+    assert not (tmp_path / "out.png").exists()
 
 
 def test_a_missing_extra_gets_one_line(monkeypatch, capsys):

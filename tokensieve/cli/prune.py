@@ -1,12 +1,12 @@
-"""Prune a video's tokens with VidCom2, and have SmolVLM2 answer a question from the rest."""
+"""Prune the tokens of a photo or video, and have SmolVLM2 answer a question from the rest."""
 
 import argparse
 import importlib.util
 from contextlib import nullcontext
 from pathlib import Path
 
-from tokensieve import _ops, vidcom2
-from tokensieve.cli import _common
+from tokensieve import _ops
+from tokensieve.cli import _common, _methods
 from tokensieve.cli._common import CommandError, say
 from tokensieve.perf.check import kernels_on
 
@@ -16,28 +16,40 @@ EXTRA_MODULES = ("av", "num2words", "PIL", "torchvision", "transformers")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("video", type=Path, metavar="VIDEO")
-    add("--ask", required=True, metavar="QUESTION", help="what to ask about the video")
+    add("input", type=Path, metavar="IMAGE|VIDEO")
+    add("--ask", required=True, metavar="QUESTION", help="what to ask about it")
+    add(
+        "--method",
+        choices=_methods.NAMES,
+        default="vidcom2",
+        help="cdpruner also weighs each token against the question (default: %(default)s)",
+    )
     add("-q", type=float, default=0.75, help="the fraction of tokens to prune (default: 0.75)")
-    add("--frames", type=int, default=8, metavar="N", help="evenly spaced frames (default: 8)")
+    add("--frames", type=int, default=8, metavar="N", help="frames of a video (default: 8)")
     add(
         "--backend",
         choices=["auto", "triton", "reference"],
         default="auto",
         help="auto is triton on a GPU; with none, triton runs in the interpreter",
     )
-    add("--picture", type=Path, metavar="FILE", help="draw the frames, pruned patches dimmed")
+    add("--picture", type=Path, metavar="FILE", help="draw the input, pruned patches dimmed")
     add("--model", default=DEFAULT_MODEL, help="a SmolVLM2 name or folder (default: %(default)s)")
+    # Scripts may shorten --model to this, which argparse would find ambiguous beside --method.
+    add("--m", dest="model", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
     _validate(arguments)
-    from tokensieve.cli import _picture, _video
+    from tokensieve.cli import _photo, _picture, _video
 
     if arguments.picture:
         _picture.image_format(arguments.picture)
-    clip = _video.read(arguments.video, arguments.frames)
-    say(f"Decoded {clip.seconds:.1f} s of video, frames taken: {len(clip.frames)}")
+    media = _photo.read(arguments.input) or _video.read(arguments.input, arguments.frames)
+    photo = not isinstance(media, _video.Clip)
+    if isinstance(media, _video.Clip):
+        say(f"Decoded {media.seconds:.1f} s of video, frames taken: {len(media.frames)}")
+    else:
+        say(f"Decoded a photo, pixels taken: {media.width}x{media.height}")
 
     device = _common.best_device()
     triton = _ops.uses_triton(device, arguments.backend)
@@ -47,22 +59,29 @@ def run(arguments: argparse.Namespace) -> int:
     from tokensieve.cli._smolvlm import SmolVLM  # After Triton's mode is set: it imports Triton.
 
     model = SmolVLM(arguments.model, device)
-    whole, tokens = model.encode(clip, arguments.ask)
+    whole, tokens, text, columns = model.encode(media, arguments.ask)
 
     say(f"Pruning with {'the Triton kernels' if triton else 'the reference'}")
     with kernels_on(device) if triton else nullcontext():
-        selection = vidcom2.select(tokens, arguments.q, backend=arguments.backend)
-    pruned = whole.keep(selection.mask)
+        mask = _methods.keep_mask(
+            arguments.method, tokens, text, arguments.q, photo=photo, backend=arguments.backend
+        )
+    pruned = whole.keep(mask)
 
     say("Timing the prefill, and answering")
     before, after = (model.prefill_seconds(prompt) * 1e3 for prompt in (whole, pruned))
-    print(f"Video tokens:  {selection.mask.numel():,} -> {len(selection.indices):,}")
-    print(f"Kept by frame: {' '.join(map(str, selection.frame_counts.tolist()))}")
+    counts = " ".join(map(str, mask.sum(1).tolist()))
+    print(f"{'Image' if photo else 'Video'} tokens:  {mask.numel():,} -> {len(pruned.visual):,}")
+    print(f"Kept by tile:  {counts} (global view last)" if photo else f"Kept by frame: {counts}")
     print(f"Prompt tokens: {len(whole):,} -> {len(pruned):,}")
     print(f"Prefill:       {before:,.0f} ms -> {after:,.0f} ms (language model only, on {device})")
     print(f"Answer:        {model.answer(pruned)}")
     if arguments.picture:
-        _picture.save(_picture.draw(clip, selection.mask), arguments.picture)
+        if isinstance(media, _video.Clip):
+            sheet = _picture.draw_clip(media, mask)
+        else:
+            sheet = _picture.draw_photo(media, mask, columns)
+        _picture.save(sheet, arguments.picture)
         print(f"Picture:       {arguments.picture}")
     return 0
 
@@ -82,5 +101,5 @@ def _validate(arguments: argparse.Namespace) -> None:
             f'prune needs {", ".join(missing)}: run pip install ".[prune]" in the checkout'
         )
     _common.require_writable(arguments.picture)
-    if arguments.picture and arguments.picture.resolve() == arguments.video.resolve():
-        raise CommandError(f"--picture would overwrite the video, {arguments.video}")
+    if arguments.picture and arguments.picture.resolve() == arguments.input.resolve():
+        raise CommandError(f"--picture would overwrite the input, {arguments.input}")
