@@ -18,6 +18,8 @@ class Gpu(NamedTuple):
     multiprocessors: int
     shared_bytes: int
     """The most shared memory that one program may use."""
+    float32_dot: str = "tf32x3"
+    """The `input_precision` at which the matrix units multiply float32 to float32's accuracy."""
 
 
 def bucket(size: int) -> int:

@@ -46,4 +46,5 @@ def enter(device: torch.device) -> Iterator[Gpu]:
 def _describe(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
     shared_bytes = getattr(properties, "shared_memory_per_block_optin", 0)  # Not on ROCm.
-    return Gpu(properties.name, properties.multi_processor_count, shared_bytes or 65_536)
+    gpu = Gpu(properties.name, properties.multi_processor_count, shared_bytes or 65_536)
+    return gpu._replace(float32_dot="ieee") if torch.version.hip else gpu

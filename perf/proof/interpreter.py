@@ -1,6 +1,7 @@
 """Triton's interpreter, with every memory access checked and counted."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from tokensieve.kernels import _device
 from tokensieve.perf.proof import arithmetic
 from tokensieve.perf.proof._patching import Patches
 from tokensieve.perf.proof.memory import KernelFault, Memory
+from tokensieve.perf.proof.scheduler import Scheduler
 
 Builder = interpreter.InterpreterBuilder
 
@@ -30,11 +32,14 @@ class Traffic:
 
 
 @contextmanager
-def checked(gpu: Gpu = _device.INTERPRETER, seed: int = 0) -> Iterator[list[Traffic]]:
+def checked(
+    gpu: Gpu = _device.INTERPRETER, seed: int = 0, resident: int = 3
+) -> Iterator[list[Traffic]]:
     """Interpret launches with `gpu`'s configs, raising `KernelFault` on undefined behaviour.
 
-    Programs run in an order shuffled by `seed`. Fresh tensors, and masked lanes of a load with no
-    `other`, hold poison. Yields a list that gains an entry per launch.
+    Programs start in an order shuffled by `seed`, and `resident` of them take turns at a time.
+    Fresh tensors, and masked lanes of a load with no `other`, hold poison. Yields a list that
+    gains an entry per launch.
     """
     if not _device.INTERPRETING:
         raise RuntimeError("set TRITON_INTERPRET=1 before Triton is first imported")
@@ -48,7 +53,7 @@ def checked(gpu: Gpu = _device.INTERPRETER, seed: int = 0) -> Iterator[list[Traf
         patches.replace(_device, "enter", enter)
         arithmetic.install(patches)
         _repair_interpreter(patches)
-        yield _watch_memory(patches, np.random.default_rng(seed))
+        yield _watch_memory(patches, np.random.default_rng(seed), resident)
 
 
 @contextmanager
@@ -88,14 +93,16 @@ def _repair_interpreter(patches: Patches) -> None:
     patches.replace(builder, "options", options)
 
 
-def _watch_memory(patches: Patches, random: np.random.Generator) -> list[Traffic]:
+def _watch_memory(patches: Patches, random: np.random.Generator, resident: int) -> list[Traffic]:
     traffic: list[Traffic] = []
     memory = Memory([])
-    order: list[int] = []
+    scheduler = Scheduler(resident, random)
+    current: Any = None
 
     @patches.around(interpreter.GridExecutor, "__call__")
     def launch(original: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
-        name = executor.fn.__name__
+        nonlocal current
+        current, name = executor, executor.fn.__name__
         try:
             original(executor, *args, **kwargs)
         except Exception as error:
@@ -113,23 +120,27 @@ def _watch_memory(patches: Patches, random: np.random.Generator) -> list[Traffic
     def bind(original: Any, executor: Any, args: Any, kwargs: Any) -> Any:
         nonlocal memory
         args, kwargs = original(executor, args, kwargs)
-        memory = Memory(
-            (name, item)
-            for name, value in [*zip(executor.arg_names, args, strict=False), *kwargs.items()]
-            for item in (value if isinstance(value, tuple) else [value])
-            if isinstance(item, torch.Tensor)
-        )
+        named = [*zip(executor.arg_names, args, strict=False), *kwargs.items()]
+        memory = Memory(tensor for argument in named for tensor in _tensors(*argument))
         return args, kwargs
 
     @patches.around(Builder, "set_grid_dim")
-    def shuffle(original: Any, builder: Any, *grid: int) -> None:
-        order[:] = random.permutation(math.prod(grid)).tolist()
+    def take_over(original: Any, builder: Any, *grid: int) -> None:
+        """The executor is about to call its kernel once per program. The first call runs all."""
         original(builder, *grid)
+        executor, kernel = current, current.fn
 
-    @patches.around(Builder, "set_grid_idx")
-    def start_program(original: Any, builder: Any, *_: int) -> None:
-        memory.start_program()
-        original(builder, *map(int, np.unravel_index(order.pop(), builder.grid_dim)))
+        def run_program(index: int, arguments: dict[str, Any]) -> None:
+            builder.set_grid_idx(*map(int, np.unravel_index(index, grid)))
+            memory.start_program()
+            kernel(**arguments)
+
+        def run_all(**arguments: Any) -> None:
+            executor.fn = lambda **_: None
+            order = random.permutation(math.prod(grid))
+            scheduler.run(functools.partial(run_program, index, arguments) for index in order)
+
+        executor.fn = run_all
 
     patches.replace(Builder, "create_barrier", lambda *_: memory.barrier())
 
@@ -143,22 +154,40 @@ def _watch_memory(patches: Patches, random: np.random.Generator) -> list[Traffic
         memory.store(_active(at, mask), _active(value, mask))
         return original(builder, at, value, mask, *rest)
 
-    def atomic(addresses: NDArray[Any], order: Any) -> None:
+    def atomic(builder: Any, addresses: NDArray[Any], order: Any) -> None:
+        place, program = builder.grid_idx, memory.program
+        scheduler.give_way()
+        builder.set_grid_idx(*place)
+        memory.program = program
         memory.atomic(addresses, acquire="ACQUIRE" in order.name, release="RELEASE" in order.name)
 
     @patches.around(Builder, "create_atomic_rmw")
     def modify(original: Any, builder: Any, op: Any, at: Any, x: Any, mask: Any, *rest: Any) -> Any:
         if op.name == "FADD":
             raise KernelFault("a floating-point atomic makes the result depend on timing")
-        atomic(_active(at, mask), rest[0])
+        atomic(builder, _active(at, mask), rest[0])
+        if op.name != "ADD" or x.data.any():  # Adding zero is how a program polls.
+            scheduler.note_progress()
         return original(builder, op, at, x, mask, *rest)
 
     @patches.around(Builder, "create_atomic_cas")
     def swap(original: Any, builder: Any, at: Any, old: Any, new: Any, *rest: Any) -> Any:
-        atomic(at.data.ravel(), rest[0])
-        return original(builder, at, old, new, *rest)
+        atomic(builder, at.data.ravel(), rest[0])
+        found = original(builder, at, old, new, *rest)
+        if (found.data == old.data).any():
+            scheduler.note_progress()
+        return found
 
     return traffic
+
+
+def _tensors(name: str, value: object) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors of one argument, which may be a tuple, with their names."""
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, tuple):
+        for field, item in zip(getattr(value, "_fields", range(len(value))), value, strict=True):
+            yield from _tensors(f"{name}.{field}", item)
 
 
 def _active(handle: Any, mask: Any) -> NDArray[Any]:

@@ -10,6 +10,8 @@ one epoch for a fault, and lets a load and a later store in one epoch pass, as i
 need. It remembers the last two programs to read an element.
 """
 
+import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,6 +55,16 @@ def _distinct(values: NDArray[np.int64]) -> NDArray[np.int64]:
     return distinct
 
 
+@dataclasses.dataclass
+class Program:
+    """What one program knows of the order of epochs."""
+
+    epoch: int
+    own: list[int]
+    ordered: set[int] = dataclasses.field(default_factory=lambda: {NEVER})
+    acquired: set[int] = dataclasses.field(default_factory=set)
+
+
 class Memory:
     """Checks each access of one launch. Addresses are those of the lanes that are not masked."""
 
@@ -63,19 +75,20 @@ class Memory:
                 key = tensor.untyped_storage().data_ptr()
                 storages.setdefault(key, (name, []))[1].append(tensor)
         self.buffers = [_Buffer(name, views) for name, views in storages.values()]
-        self._epoch = self._first_epoch = NEVER
-        self._ordered: set[int] = set()
-        self._acquired: set[int] = set()
+        self.program = Program(NEVER, [])
+        """The one that is running."""
+        self._epochs = itertools.count(NEVER + 1)
         self._published: dict[int, set[int]] = {}
 
     def start_program(self) -> None:
-        self._epoch += 1
-        self._first_epoch = self._epoch
-        self._ordered, self._acquired = {NEVER}, set()
+        epoch = next(self._epochs)
+        self.program = Program(epoch, [epoch])
 
     def barrier(self) -> None:
-        self._ordered |= self._acquired | {self._epoch}
-        self._epoch += 1
+        program = self.program
+        program.ordered |= program.acquired | {program.epoch}
+        program.epoch = next(self._epochs)
+        program.own.append(program.epoch)
 
     def load(self, addresses: NDArray[Any]) -> None:
         if not addresses.size:
@@ -83,9 +96,10 @@ class Memory:
         buffer, at = self._locate("load", addresses)
         self._require_order("load", "store", buffer, buffer.written[at])
         last = buffer.read[at]
-        by_other = last < self._first_epoch
+        own = np.array(self.program.own)  # Ascending.
+        by_other = own.take(own.searchsorted(last), mode="clip") != last
         buffer.read_by_other[at[by_other]] = last[by_other]
-        buffer.read[at] = self._epoch
+        buffer.read[at] = self.program.epoch
         buffer.bytes_read += at.size * buffer.itemsize
 
     def store(self, addresses: NDArray[Any], values: NDArray[Any]) -> None:
@@ -100,7 +114,7 @@ class Memory:
             raise KernelFault(
                 f"race: one store puts different values at one place of {buffer.name}"
             )
-        buffer.written[at] = self._epoch
+        buffer.written[at] = self.program.epoch
         buffer.bytes_written += at.size * buffer.itemsize
 
     def atomic(self, addresses: NDArray[Any], *, acquire: bool, release: bool) -> None:
@@ -113,9 +127,9 @@ class Memory:
         for address in set(addresses.tolist()):
             published = self._published.setdefault(address, set())
             if acquire:
-                self._acquired |= published
+                self.program.acquired |= published
             if release:
-                published |= self._ordered
+                published |= self.program.ordered
 
     def _locate(self, access: str, addresses: NDArray[Any]) -> tuple[_Buffer, NDArray[np.int64]]:
         addresses = addresses.astype(np.int64)
@@ -129,13 +143,15 @@ class Memory:
 
     def _require_after_loads(self, access: str, buffer: _Buffer, at: NDArray[np.int64]) -> None:
         reads = np.concatenate([buffer.read[at], buffer.read_by_other[at]])
-        self._require_order(access, "load", buffer, reads[reads != self._epoch])
+        self._require_order(access, "load", buffer, reads[reads != self.program.epoch])
 
     def _require_order(
         self, access: str, earlier: str, buffer: _Buffer, epochs: NDArray[np.int32]
     ) -> None:
-        unordered = set(np.unique(epochs).tolist()) - self._ordered if epochs.any() else set()
-        if unordered == {self._epoch}:
+        unordered = (
+            set(np.unique(epochs).tolist()) - self.program.ordered if epochs.any() else set()
+        )
+        if unordered == {self.program.epoch}:
             raise KernelFault(f"no barrier between a {earlier} and a {access} of {buffer.name}")
         if unordered:
             raise KernelFault(f"race: {access} of {buffer.name} and another program's {earlier}")

@@ -16,5 +16,5 @@ TARGETS = {
     "sm_80": Target(Gpu("absent A100", 108, 166_912), "cuda", 80, 32),
     "sm_90": Target(Gpu("absent H100", 132, 232_448), "cuda", 90, 32),
     "sm_100": Target(Gpu("absent B200", 148, 232_448), "cuda", 100, 32),
-    "gfx942": Target(Gpu("absent MI300X", 304, 65_536), "hip", "gfx942", 64),
+    "gfx942": Target(Gpu("absent MI300X", 304, 65_536, "ieee"), "hip", "gfx942", 64),
 }

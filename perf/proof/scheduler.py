@@ -1,0 +1,93 @@
+"""Runs a launch's programs side by side, in a seeded order, as a GPU's multiprocessors would.
+
+The stock interpreter runs each program to its end, so no program ever waits for another there.
+Here each has a thread, only one thread runs at a time, and a program gives way at every atomic.
+"""
+
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from tokensieve.perf.proof.memory import KernelFault
+
+MOST_IDLE_TURNS = 2000
+
+
+class _Cancelled(BaseException):
+    """Unwinds a paused program once another has failed."""
+
+
+class _Program:
+    def __init__(self, body: Callable[[], None]) -> None:
+        self.finished = self._cancelled = False
+        self._error: BaseException | None = None
+        self._may_run, self._has_stopped = threading.Semaphore(0), threading.Semaphore(0)
+        run = contextvars.copy_context().run  # It holds NumPy's error settings.
+        self._thread = threading.Thread(target=run, args=(self._main, body), daemon=True)
+        self._thread.start()
+
+    def take_turn(self) -> None:
+        self._may_run.release()
+        self._has_stopped.acquire()
+        if self._error:
+            raise self._error
+
+    def pause(self) -> None:
+        self._has_stopped.release()
+        self._wait()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._may_run.release()
+        self._thread.join()
+
+    def _wait(self) -> None:
+        self._may_run.acquire()
+        if self._cancelled:
+            raise _Cancelled
+
+    def _main(self, body: Callable[[], None]) -> None:
+        try:
+            self._wait()
+            body()
+        except BaseException as error:
+            self._error = error
+        self.finished = True
+        self._has_stopped.release()
+
+
+class Scheduler:
+    """At most `resident` programs have started and not finished. None is ever evicted."""
+
+    def __init__(self, resident: int, random: np.random.Generator) -> None:
+        self._resident, self._random = resident, random
+        self._idle_turns = 0
+
+    def run(self, bodies: Iterable[Callable[[], None]]) -> None:
+        waiting = deque(bodies)
+        running: list[_Program] = []
+        try:
+            while waiting or running:
+                while waiting and len(running) < self._resident:
+                    running.append(_Program(waiting.popleft()))
+                    self.note_progress()
+                self._current = running[self._random.integers(len(running))]
+                self._current.take_turn()
+                if self._current.finished:
+                    running.remove(self._current)
+                self._idle_turns += 1
+                if self._idle_turns > MOST_IDLE_TURNS:
+                    raise KernelFault("deadlock: every running program is waiting")
+        finally:
+            for program in running:
+                program.cancel()
+
+    def give_way(self) -> None:
+        """Call it from a program. It returns on that program's next turn."""
+        self._current.pause()
+
+    def note_progress(self) -> None:
+        self._idle_turns = 0
