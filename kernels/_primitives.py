@@ -1,8 +1,8 @@
 """Building blocks that several kernels share.
 
-Selection works on int32 *keys* in memory, from 0 up to but not including `PADDING_KEY`. It is
-exact, and ties go to the lowest index. The bits of a non-negative float32 are such a key, since
-they sort as the float does.
+Selection works on int32 *keys* in memory, below `PADDING_KEY`. It is exact, and ties go to the
+lowest index. Keys of fewer than 32 bits are not negative. The bits of a non-negative float32 are
+such a key, since they sort as the float does.
 """
 
 import triton
@@ -23,15 +23,21 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def arrive(counter_ptr: tl.tensor) -> tl.tensor:
+    """Count one arrival, and return how many came before. The caller may read what they stored."""
+    tl.debug_barrier()  # One thread counts, and it must follow every thread's stores.
+    before = tl.atomic_add(counter_ptr, 1, sem="acq_rel")
+    tl.debug_barrier()  # Likewise, every thread's loads must follow it.
+    return before
+
+
+@triton.jit
 def is_last_program(ticket_ptr: tl.tensor) -> tl.tensor:
     """True in the last program of a 1-D grid to get here, which may read what all have stored.
 
     An earlier launch must zero the ticket. Nobody waits, so this cannot deadlock.
     """
-    tl.debug_barrier()  # One thread takes the ticket, and it must follow every thread's stores.
-    ticket = tl.atomic_add(ticket_ptr, 1, sem="acq_rel")
-    tl.debug_barrier()  # Likewise, every thread's loads must follow it.
-    return ticket == tl.num_programs(0) - 1
+    return arrive(ticket_ptr) == tl.num_programs(0) - 1
 
 
 @triton.jit
@@ -72,11 +78,11 @@ def find_cut(
     """
     end = (n - 1) // BLOCK * BLOCK
     tail = load_keys(keys_ptr, end + tl.arange(0, BLOCK), n)  # Often all there is: keep it.
-    cut = tl.full((), 0, tl.int32)
+    cut = tl.full((), -(2**31) if BITS == 32 else 0, tl.int32)
     below = tl.full((), 0, tl.int32)
-    bit = tl.full((), 2 ** (BITS - 1), tl.int32)
+    bit = tl.full((), 2 ** (BITS - 1), tl.uint32)
     while (bit > 0) & (below < k):
-        trial = cut | bit
+        trial = cut ^ bit.to(tl.int32, bitcast=True)  # Clears a sign bit, and sets any other.
         count = tl.sum((tail < trial).to(tl.int32), 0)
         if end > 0:
             count += tl.sum(_hits_in_blocks(keys_ptr, end, trial, BLOCK), 0)
@@ -98,9 +104,17 @@ def apply_cut(keys: tl.tensor, cut: tl.tensor, ties: tl.tensor) -> tuple[tl.tens
 
 
 @triton.jit
+def compact(target_ptr: tl.tensor, values: tl.tensor, selected: tl.tensor) -> tl.tensor:
+    """Store the selected values side by side, in order. Returns how many there are."""
+    ones = selected.to(tl.int32)
+    tl.store(target_ptr + tl.cumsum(ones, 0) - 1, values, mask=selected)
+    return tl.sum(ones, 0)
+
+
+@triton.jit
 def select_smallest(
     keys_ptr: tl.tensor,
-    mask_ptr: tl.tensor,
+    mask_ptr: tl.tensor | None,
     indices_ptr: tl.tensor | None,
     n: tl.tensor,
     k: tl.tensor,
@@ -109,7 +123,7 @@ def select_smallest(
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write the `k` smallest keys as an `[n]` mask and, if asked, as `[k]` ascending indices.
+    """Write the `k` smallest keys as an `[n]` mask, as `[k]` ascending indices, or as both.
 
     Only the part for keys `[first, last)` is written, so programs can share the writing.
     """
@@ -125,8 +139,7 @@ def select_smallest(
     for start in range(first, last, BLOCK // 4):  # A scan takes more registers than a count.
         at = start + tl.arange(0, BLOCK // 4)
         selected, ties = apply_cut(load_keys(keys_ptr, at, last), cut, ties)
-        tl.store(mask_ptr + at, selected, mask=at < last)
+        if mask_ptr is not None:
+            tl.store(mask_ptr + at, selected, mask=at < last)
         if indices_ptr is not None:
-            ones = selected.to(tl.int32)
-            tl.store(indices_ptr + written + tl.cumsum(ones, 0) - 1, at, mask=selected)
-            written += tl.sum(ones, 0)
+            written += compact(indices_ptr + written, at, selected)

@@ -65,9 +65,10 @@ def _measure(
     calls = {OURS: definition.op, ORIGINAL: original}
     on_gpu = device.type == "cuda"
     if on_gpu:
+        calls[REFERENCE] = definition.reference
+    if on_gpu and workload.compiles:
         torch.compiler.reset()  # Otherwise many shapes exhaust the recompile limit.
-        compiled = torch.compile(definition.reference, fullgraph=True, dynamic=False)
-        calls |= {REFERENCE: definition.reference, COMPILED: compiled}
+        calls[COMPILED] = torch.compile(definition.reference, fullgraph=True, dynamic=False)
 
     results: Json = {name: {} for name in calls}
     for name, call in list(calls.items()):
@@ -75,7 +76,7 @@ def _measure(
             call(*arguments)
             if on_gpu:
                 results[name]["peak_bytes"] = timing.peak_bytes(call, arguments)
-            if on_gpu and name != ORIGINAL:  # It syncs, so it cannot be captured.
+            if on_gpu and not (name == ORIGINAL and definition.original_syncs):
                 results[name]["graph"] = timing.graph(call, inputs)
         except Exception as error:  # A rival that cannot run here costs only its own row.
             if name == OURS:

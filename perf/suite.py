@@ -55,6 +55,8 @@ class Workload:
     goals: Sequence[Goal] = ()
     on_cpu: bool = False
     """Small enough to time without a GPU."""
+    compiles: bool = True
+    """Whether `torch.compile` is a rival. It takes too long to unroll a loop of many steps."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Suite:
     reference: Callable[..., Any]
     original: Callable[[], tuple[str, Callable[..., Any]]]
     """Finds the eager PyTorch that users run today, and says where it came from."""
+    original_syncs: bool = True
+    """If so, no CUDA graph can capture it."""
 
 
 def algorithms() -> list[str]:

@@ -49,9 +49,7 @@ def verify(tokens: Tensor, q: float, *, backend: Backend, repeats: int = 1) -> s
 
 def synthetic(shape: tuple[int, int, int], device: torch.device | str = "cpu") -> Tensor:
     """Seeded float32 tokens whose channels differ in spread, and whose frames in centre."""
-    on_meta = torch.device(device).type == "meta"
-    generator = None if on_meta else torch.Generator(device).manual_seed(0)
-    normal = functools.partial(torch.randn, generator=generator, device=device)
+    normal = data.seeded_normal(device)
     frames, _, channels = shape
     tokens = normal(shape).add_(normal(frames, 1, channels), alpha=0.5).add_(normal(channels))
     return tokens.mul_(normal(channels).mul_(0.5).exp_())

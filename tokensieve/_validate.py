@@ -7,6 +7,8 @@ from torch import Tensor
 
 from tokensieve._ops import uses_triton
 
+MAX_CHANNELS = 65_536  # Some kernels hold a whole row in one program.
+
 _BACKENDS = ("auto", "triton", "reference")
 _KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _INDICES = (torch.int64, torch.int32)
@@ -31,8 +33,19 @@ def indices(name: str, value: object, layout: str, device: torch.device) -> None
     tensor = _tensor(name, value, layout)
     if tensor.dtype not in _INDICES:
         raise TypeError(f"{name} must be int64 or int32, got {tensor.dtype}")
+    on_device(name, tensor, device)
+
+
+def on_device(name: str, tensor: Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} must be on the tokens' device, {device}, got {tensor.device}")
+
+
+def channels(name: str, tokens: Tensor) -> None:
+    """The last dimension of `tokens` is a width that the kernels take."""
+    width = tokens.shape[-1]
+    if not 1 <= width <= MAX_CHANNELS:
+        raise ValueError(f"{name} must have 1 to {MAX_CHANNELS:,} channels, got {width:,}")
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -48,13 +61,20 @@ def integer(name: str, value: object, low: int, high: int | None = None) -> int:
     return number
 
 
-def fraction(name: str, value: object) -> float:
-    """A number in [0, 1)."""
+def fraction(name: str, value: object, *, whole: int = 1, closed: bool = False) -> float:
+    """A number in [0, `whole`), or in [0, `whole`] if `closed`."""
+    interval = f"[0, {whole}{']' if closed else ')'}"
     if not isinstance(value, float | numbers.Real) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a number in [0, 1), got {_describe(value)}")
-    if not 0 <= float(value) < 1:
-        raise ValueError(f"{name} must be a fraction in [0, 1), got {value}")
+        raise TypeError(f"{name} must be a number in {interval}, got {_describe(value)}")
+    if not (0 <= float(value) <= whole if closed else 0 <= float(value) < whole):
+        kind = "percentage" if whole == 100 else "fraction"
+        raise ValueError(f"{name} must be a {kind} in {interval}, got {value}")
     return float(value)
+
+
+def flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {_describe(value)}")
 
 
 def _tensor(name: str, value: object, layout: str) -> Tensor:

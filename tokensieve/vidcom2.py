@@ -25,7 +25,6 @@ __all__ = [
     "select",
 ]
 
-_MAX_CHANNELS = 65_536  # A row must fit in one program.
 _MAX_FRAMES = 65_536  # Each frame's program weighs all the frames.
 _MAX_TOKENS = 2**30  # Tokens are numbered in 32 bits; element offsets have 64.
 
@@ -174,10 +173,8 @@ def _video_size(size: Sequence[int] | Tensor) -> list[int]:
 
 def _check_tokens(name: str, tokens: Tensor, layout: str, backend: str) -> None:
     _validate.floats(name, tokens, layout, backend)
-    channels = tokens.shape[-1]
-    if not 1 <= channels <= _MAX_CHANNELS:
-        raise ValueError(f"{name} must have 1 to {_MAX_CHANNELS:,} channels, got {channels:,}")
-    if tokens.numel() > _MAX_TOKENS * channels:
+    _validate.channels(name, tokens)
+    if tokens.numel() > _MAX_TOKENS * tokens.shape[-1]:
         raise ValueError(f"{name} may hold {_MAX_TOKENS:,} tokens, got shape {list(tokens.shape)}")
 
 

@@ -1,0 +1,150 @@
+"""Greedy MAP inference in a DPP, plain and in certified blocks. Both give the same picks.
+
+Picking j replaces L with its Schur complement L − L[:, j]·L[j, :] / Lⱼⱼ. Only the diagonal (the
+*gains*) and row j of that are ever needed, and row j follows from the rows of the earlier picks.
+"""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+SPENT = 1e-5
+"""A token is spent once its gain is at most this fraction of its own diagonal entry."""
+
+MOST_PLAIN = 256
+"""Up to this many tokens, blocks save less than a loop over the whole batch does."""
+
+CANDIDATES = 64
+LOOKAHEAD = 192
+"""Rows of K are computed for this many of the best tokens at once: thin products are slow."""
+
+
+class Kernel(NamedTuple):
+    """Lᵢⱼ = Kᵢⱼ·exp(−(hᵢ + hⱼ) / 2) over N tokens.
+
+    Such a scaling commutes with Schur complements. So the steps run on K, the *handicap* h only
+    ranks the gains, and no exponential can overflow or vanish.
+    """
+
+    rows: Callable[[list[int] | slice], Tensor]
+    """Computes the rows of K that it is asked for."""
+    diagonal: Tensor
+    """`[N]`, K's own. NaN marks a token that comes last of all."""
+    handicap: Tensor
+    """`[N]` float64."""
+
+
+def greedy(kernels: Iterable[Kernel], keep: int) -> Tensor:
+    """The CPU path for kernels of one size: `[B, keep]` picks, in order."""
+    kernels = iter(kernels)  # Each holds a copy of its tokens, so take one at a time.
+    first = next(kernels)
+    if len(first.diagonal) <= MOST_PLAIN:
+        return plain(chain([first], kernels), keep)
+    return torch.stack([blocked(kernel, keep) for kernel in chain([first], kernels)])
+
+
+def plain(kernels: Iterable[Kernel], keep: int) -> Tensor:
+    """The definition: one pick at a time, for kernels of one size. It never syncs."""
+    whole = [(kernel.rows(slice(None)), kernel.diagonal, kernel.handicap) for kernel in kernels]
+    matrix, diagonal, handicap = (torch.stack(field) for field in zip(*whole, strict=True))
+    batch, n = diagonal.shape
+
+    gains, floor = diagonal, SPENT * diagonal
+    place = torch.full_like(gains, keep, dtype=torch.int64)
+    rows, pivots = matrix.new_zeros(batch, keep, n), matrix.new_ones(batch, keep, 1)
+    for step in range(keep):
+        score, j = rank(gains, floor, handicap).max(1, keepdim=True)
+        place = torch.where(score > -torch.inf, place.scatter(1, j, step), place)
+        pivot, earlier = gains.gather(1, j), rows[:, :step]
+        shares = earlier.gather(2, j[:, None].expand(batch, step, 1)) / pivots[:, :step]
+        row = matrix.gather(1, j[:, None].expand(batch, 1, n))[:, 0] - (shares * earlier).sum(1)
+        rows[:, step], pivots[:, step] = row, pivot
+        gains = torch.where(score > -torch.inf, gains - row * (row / pivot), 0).scatter(1, j, 0)
+    return _fill(place, diagonal, handicap)[:, :keep]
+
+
+def blocked(kernel: Kernel, keep: int, candidates: int = CANDIDATES) -> Tensor:
+    """`plain`'s `[keep]` picks, many to a round. `docs/cdpruner.md` proves that they are equal."""
+    gains, floor = kernel.diagonal.clone(), SPENT * kernel.diagonal
+    place = torch.full_like(gains, keep, dtype=torch.int64)
+    rows, pivots = gains.new_empty(keep, len(gains)), gains.new_empty(keep, 1)
+    known: dict[int, Tensor] = {}
+    done = 0
+    while done < keep:
+        scores = rank(gains, floor, kernel.handicap)
+        ranking = scores.argsort(descending=True, stable=True)[: candidates + LOOKAHEAD].tolist()
+        block, outsiders = sorted(ranking[:candidates]), ranking[candidates:]
+        bound = (float(scores[outsiders[0]]), -outsiders[0]) if outsiders else (-torch.inf, 0)
+        if not known.keys() >= set(block):
+            missing = [i for i in ranking[: candidates + keep - done] if i not in known]
+            known.update(zip(missing, kernel.rows(missing), strict=True))
+
+        at = torch.tensor(block, device=gains.device)
+        original = torch.stack([known[i] for i in block])
+        earlier = rows[:done].index_select(1, at)
+        shares = (earlier / pivots[:done]).T
+        schur = original[:, at] - shares @ earlier
+        chosen, new_pivots, transform = _certified_steps(
+            schur, block, gains[at], floor[at], kernel.handicap[at], bound, keep - done
+        )
+        if not chosen:
+            break
+
+        picks, end = at[chosen], done + len(chosen)
+        place[picks] = torch.arange(done, end, device=place.device)
+        if end < keep:
+            new_rows = transform @ (original[chosen] - shares[chosen] @ rows[:done])
+            rows[done:end], pivots[done:end] = new_rows, new_pivots
+            gains -= (new_rows * (new_rows / new_pivots)).sum(0)
+            gains[picks] = 0
+        done = end
+    return _fill(place, kernel.diagonal, kernel.handicap)[:keep]
+
+
+def rank(gains: Tensor, floor: Tensor, handicap: Tensor) -> Tensor:
+    """The logarithm of each gain of L, or −∞ for a token that is spent, picked or NaN."""
+    return torch.where(gains > floor, gains.double().log() - handicap, -torch.inf)
+
+
+def _certified_steps(
+    schur: Tensor,
+    block: list[int],
+    gains: Tensor,
+    floor: Tensor,
+    handicap: Tensor,
+    bound: tuple[float, int],
+    most: int,
+) -> tuple[list[int], Tensor, Tensor]:
+    """Greedy steps among the candidates `block`, while each pick's (score, −index) beats `bound`.
+
+    Returns the picks' places in the block, their pivots, and W. The row operations also act on an
+    identity matrix, which becomes W: it turns the picks' rows at the round's start into their
+    rows at the moment that each is picked.
+    """
+    size = len(block)
+    augmented = torch.cat([schur, torch.eye(size, dtype=schur.dtype, device=schur.device)], 1)
+    chosen: list[int] = []
+    pivots, transform = gains.new_empty(size, 1), torch.empty_like(schur)
+    for step in range(min(size, most)):
+        best, at = rank(gains, floor, handicap).max(0)
+        score, j = float(best), int(at)
+        if score == -torch.inf or (score, -block[j]) < bound:
+            break
+        chosen.append(j)
+        row = augmented[j].clone()
+        pivots[step], transform[step] = gains[j], row[size:]
+        shares = row[:size] / gains[j]
+        augmented.addcmul_(shares[:, None], row, value=-1)
+        gains = gains - shares * row[:size]
+        gains[j] = 0
+    return chosen, pivots[: len(chosen)], transform[: len(chosen), chosen]
+
+
+def _fill(place: Tensor, diagonal: Tensor, handicap: Tensor) -> Tensor:
+    """All tokens: the picks by their `place`, and then the others by L's diagonal."""
+    size = (diagonal.double().log() - handicap).clamp(min=-1e300).nan_to_num(-torch.inf)
+    by_size = size.argsort(descending=True, stable=True)
+    return by_size.gather(-1, place.gather(-1, by_size).argsort(stable=True))

@@ -1,0 +1,192 @@
+"""CDPruner in plain PyTorch (Zhang et al., NeurIPS 2025, arXiv 2506.10967).
+
+This is the definition, the CPU path and, in float64, the oracle. It builds the DPP's kernel with
+the options of OpenVINO GenAI's port, and `_greedy` picks from it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from tokensieve.reference import _greedy
+from tokensieve.reference._greedy import Kernel
+
+MIN_NORM, MAX_NORM = 1e-15, 1e19
+"""Outside these, a token counts as zero or as non-finite: float32 cannot square its norm."""
+
+FLAT = 1e-6
+"""Mean cosines that differ by no more than this are rounding noise, and count as constant."""
+
+
+class Picks(NamedTuple):
+    indices: Tensor
+    """int64, ascending within each item."""
+    order: Tensor
+    """The same tokens in the order picked. With `split`, the first half's come first."""
+
+
+def select(
+    tokens: Tensor,
+    text: Tensor | None,
+    keep: int,
+    relevance: Tensor | None,
+    relevance_weight: float,
+    weighting: str,
+    negate: bool,
+    split: bool,
+) -> Picks:
+    """Pick `[B, keep]` of `[B, N, D]`. A `[B, N]` `relevance` replaces `text` and `negate`."""
+    return select_with(
+        _greedy.greedy, tokens, text, keep, relevance, relevance_weight, weighting, negate, split
+    )
+
+
+def select_ragged(
+    tokens: Tensor,
+    lengths: Sequence[int],
+    text: Tensor | None,
+    keeps: Sequence[int],
+    relevance: Tensor | None,
+    relevance_weight: float,
+    weighting: str,
+    negate: bool,
+    split: bool,
+) -> Picks:
+    """`select` for items that lie end to end in `[ΣNᵢ, D]`. Their picks lie likewise."""
+    items = tokens[None].split(list(lengths), 1)
+    given = [None] * len(items) if relevance is None else relevance[None].split(list(lengths), 1)
+    picks = [
+        select(item, text, keep, r, relevance_weight, weighting, negate, split)
+        for item, keep, r in zip(items, keeps, given, strict=True)
+    ]
+    return Picks(*(torch.cat(field, 1)[0] for field in zip(*picks, strict=True)))
+
+
+def relevance(tokens: Tensor, text: Tensor | None, negate: bool) -> Tensor:
+    """`[B, N, D]` -> r `[B, N]` in [0, 1]. It is 0 for a zero or non-finite token."""
+    direction = _direction(text, tokens, negate)
+    scaled = []
+    with torch.autocast(tokens.device.type, enabled=False):
+        for item in tokens:
+            x = item.to(_working_dtype(item))
+            scaled.append(_scaled_cosines(x, _inverse_norms(x), direction))
+    return torch.stack(scaled).nan_to_num(0).to(torch.promote_types(tokens.dtype, torch.float32))
+
+
+def greedy_map(kernel: Tensor, keep: int) -> Tensor:
+    """`[B, N, N]` -> `[B, keep]`, in the order picked."""
+    with torch.autocast(kernel.device.type, enabled=False):
+        return _greedy.greedy(map(matrix_kernel, kernel), keep).contiguous()
+
+
+def select_with(
+    greedy: Callable[[Iterable[Kernel], int], Tensor],
+    tokens: Tensor,
+    text: Tensor | None,
+    keep: int,
+    relevance: Tensor | None = None,
+    relevance_weight: float = 0.5,
+    weighting: str = "blend",
+    negate: bool = False,
+    split: bool = False,
+) -> Picks:
+    """`select`, with a choice of the loop that picks."""
+    direction = _direction(text if relevance is None else None, tokens, negate)
+    order = tokens.new_empty((len(tokens), keep), dtype=torch.int64)
+    with torch.autocast(tokens.device.type, enabled=False):
+        for part, places in parts(tokens.shape[1], keep, split):
+            given = [None] * len(tokens) if relevance is None else relevance[:, part]
+            kernels = (
+                token_kernel(item, r, relevance_weight, weighting, direction)
+                for item, r in zip(tokens[:, part], given, strict=True)
+            )
+            order[:, places] = part.start + greedy(kernels, places.stop - places.start)
+    return Picks(order.sort().values, order)
+
+
+def parts(n: int, keep: int, split: bool) -> list[tuple[slice, slice]]:
+    """The independent problems of an item: the tokens of each, and its places among the picks."""
+    first_n, first_keep = (n // 2, keep // 2) if split else (0, 0)
+    halves = (slice(0, first_n), slice(0, first_keep)), (slice(first_n, n), slice(first_keep, keep))
+    return [(part, places) for part, places in halves if places.stop > places.start]
+
+
+def token_kernel(
+    tokens: Tensor,
+    given: Tensor | None,
+    weight: float,
+    weighting: str,
+    direction: Tensor | None = None,
+) -> Kernel:
+    """L for `[N, D]`, with r as `given`, or else from the text's `direction`."""
+    x = tokens.to(_working_dtype(tokens))
+    scales = _inverse_norms(x)
+    r = _scaled_cosines(x, scales, direction) if given is None else _supplied(given, scales)
+
+    handicap = torch.zeros_like(r, dtype=torch.float64)
+    if weighting == "exp" and weight < 1:
+        handicap = weight / (1 - weight) * (_extremes(r)[1].double() - r.double())
+        weight = 0
+
+    def rows(at: list[int] | slice) -> Tensor:
+        similarity = (x[at] @ x.T).mul_(scales[at, None] * scales)
+        return similarity.mul_((r[at, None] * r).mul_(weight).add_(1 - weight))
+
+    return Kernel(rows, _usable(1 - weight + weight * r * r), handicap)
+
+
+def matrix_kernel(matrix: Tensor) -> Kernel:
+    dtype = _working_dtype(matrix)
+    diagonal = _usable(matrix.diagonal().to(dtype))
+    handicap = torch.zeros_like(diagonal, dtype=torch.float64)
+    return Kernel(lambda at: matrix[at].to(dtype), diagonal, handicap)
+
+
+def _direction(text: Tensor | None, tokens: Tensor, negate: bool) -> Tensor | None:
+    """The text's mean unit vector, `[D]`. A zero or non-finite row counts as zeros."""
+    if text is None or not len(text):
+        return None
+    rows = text.to(_working_dtype(tokens))
+    mean = (rows * _inverse_norms(rows)[:, None]).nan_to_num(0).mean(0)
+    return -mean if negate else mean
+
+
+def _scaled_cosines(tokens: Tensor, scales: Tensor, direction: Tensor | None) -> Tensor:
+    """r, which is NaN where a token is zero or non-finite."""
+    cosines = (0 if direction is None else tokens @ direction) * scales
+    low, high = _extremes(cosines)
+    r = torch.where(high - low > FLAT, (cosines - low) / (high - low + FLAT), 1)
+    return r.masked_fill(scales.isnan(), torch.nan)
+
+
+def _supplied(r: Tensor, scales: Tensor) -> Tensor:
+    """The caller's r, or ones if it is constant. It is NaN where it or the token is unusable."""
+    r = r.to(scales.dtype)
+    unusable = scales.isnan() | ~r.isfinite()
+    low, high = _extremes(r.masked_fill(unusable, torch.nan))
+    return torch.where(high > low, r, 1).masked_fill(unusable, torch.nan)
+
+
+def _inverse_norms(rows: Tensor) -> Tensor:
+    """1 / norm, or NaN for a row that is zero or non-finite."""
+    norms = vector_norm(rows, dim=-1)
+    return torch.where((norms > MIN_NORM) & (norms < MAX_NORM), 1 / norms, torch.nan)
+
+
+def _extremes(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of the values that are not NaN."""
+    return values.nan_to_num(torch.inf).min(), values.nan_to_num(-torch.inf).max()
+
+
+def _usable(diagonal: Tensor) -> Tensor:
+    return torch.where((diagonal >= 0) & (diagonal < torch.inf), diagonal, torch.nan)
+
+
+def _working_dtype(tensor: Tensor) -> torch.dtype:
+    """float32, unless the input is wider or the process has let float32 matmuls round coarsely."""
+    backend = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
+    coarse = not torch.compiler.is_compiling() and backend.matmul.fp32_precision in ("tf32", "bf16")
+    return torch.float64 if coarse or tensor.dtype == torch.float64 else torch.float32

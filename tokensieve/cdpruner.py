@@ -1,0 +1,330 @@
+"""CDPruner visual token pruning (Zhang et al., NeurIPS 2025, arXiv 2506.10967).
+
+It keeps tokens that are both diverse and relevant to the prompt, by greedy MAP inference in a
+determinantal point process (DPP). Shapes are N tokens and M text embeddings with D channels.
+
+Every op takes `backend`: `"auto"` is Triton for GPU tensors and the reference elsewhere. Inputs
+are float32, float16 or bfloat16 with any strides, and the reference also takes float64.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from tokensieve import _ops, _validate
+from tokensieve._ops import Backend
+from tokensieve.reference.cdpruner import Picks
+
+__all__ = ["greedy_map", "keep_count", "relevance", "select"]
+
+_MAX_TOKENS = 65_536  # In one item.
+_MAX_TOTAL = 2**24  # In one call, and of text: programs are numbered in 32 bits.
+
+_Weighting = Literal["blend", "exp"]
+_Tensors = list[Tensor] | tuple[Tensor, ...]
+
+
+@overload
+def select(
+    tokens: Tensor,
+    text: Tensor | None,
+    keep: int,
+    *,
+    relevance: Tensor | None = ...,
+    relevance_weight: float = ...,
+    weighting: _Weighting = ...,
+    negate: bool = ...,
+    split: bool = ...,
+    backend: Backend = ...,
+) -> Tensor: ...
+@overload
+def select(
+    tokens: _Tensors,
+    text: Tensor | None,
+    keep: int | Sequence[int],
+    *,
+    relevance: _Tensors | None = ...,
+    relevance_weight: float = ...,
+    weighting: _Weighting = ...,
+    negate: bool = ...,
+    split: bool = ...,
+    backend: Backend = ...,
+) -> list[Tensor]: ...
+def select(
+    tokens: Tensor | _Tensors,
+    text: Tensor | None,
+    keep: int | Sequence[int],
+    *,
+    relevance: Tensor | _Tensors | None = None,
+    relevance_weight: float = 0.5,
+    weighting: _Weighting = "blend",
+    negate: bool = False,
+    split: bool = False,
+    backend: Backend = "auto",
+) -> Tensor | list[Tensor]:
+    """Keep exactly `keep` distinct tokens of each item, on any input.
+
+    Ties go to the lowest index. Once the picks span all the other tokens, the most relevant of
+    those fill the remaining places. Zero and non-finite tokens come last of all.
+
+    Args:
+        tokens: `[N, D]`; or `[B, N, D]`, each item by itself; or a list of `[Nᵢ, D]`.
+        text: `[M, D]`, shared by all items. With `None` or no rows, only diversity counts.
+        keep: From 0 to N. For a list of tokens, one number or a list of them.
+        relevance: r, of the tokens' shape without D, for when it comes from another embedding
+            space. It is used as given, in place of `text` and `negate`.
+        relevance_weight: w in [0, 1], from diversity alone to the paper's rᵢ·Sᵢⱼ·rⱼ.
+        weighting: `"blend"` scales a similarity by (1 − w) + w·rᵢrⱼ, as OpenVINO does, and
+            `"exp"` by exp(a·rᵢ)·exp(a·rⱼ) with a = w / 2(1 − w), as the paper does.
+        negate: Prefer the tokens least like the text, as CLIP-based models need.
+        split: Solve the two halves of each item apart, as OpenVINO does. This is an approximation
+            and **not** the full DPP: each half gets half of the places, whatever it shows.
+
+    Returns:
+        int64 indices, ascending: `[keep]`, `[B, keep]`, or a list of `[keepᵢ]`.
+
+    Example:
+        >>> tokens = torch.tensor([[1.0, 0.0], [1.0, 0.1], [0.0, 1.0]])
+        >>> select(tokens, None, 2)
+        tensor([0, 2])
+    """
+    if weighting not in ("blend", "exp"):
+        raise ValueError(f"weighting must be 'blend' or 'exp', got {weighting!r}")
+    _validate.flag("negate", negate)
+    _validate.flag("split", split)
+    weight = _validate.fraction("relevance_weight", relevance_weight, closed=True)
+    options = (weight, weighting, negate, split)
+    if isinstance(tokens, list | tuple):
+        return _select_from_list(tokens, text, keep, relevance, options, backend)
+
+    _check_tokens("tokens", tokens, "[..., N, D]", backend)
+    *batch, n, width = tokens.shape
+    keep = _validate.integer("keep", keep, 0, n)
+    text = _checked_text(text, tokens, backend)
+    if relevance is not None:
+        relevance = _checked_relevance("relevance", relevance, tokens, backend)
+    if keep == 0 or tokens.numel() == 0:
+        return tokens.new_empty((*batch, keep), dtype=torch.int64)
+    items = _ops.detached(tokens).reshape(-1, n, width)
+    given = None if relevance is None else relevance.reshape(-1, n)
+    indices: Tensor = _select(items, text, keep, given, *options, backend)[0]
+    return indices.view(*batch, keep)
+
+
+@overload
+def relevance(
+    tokens: Tensor, text: Tensor | None, *, negate: bool = ..., backend: Backend = ...
+) -> Tensor: ...
+@overload
+def relevance(
+    tokens: _Tensors, text: Tensor | None, *, negate: bool = ..., backend: Backend = ...
+) -> list[Tensor]: ...
+def relevance(
+    tokens: Tensor | _Tensors,
+    text: Tensor | None,
+    *,
+    negate: bool = False,
+    backend: Backend = "auto",
+) -> Tensor | list[Tensor]:
+    """Each token's mean cosine with the text, scaled within its item to [0, 1].
+
+    With no text, or equal cosines, it is 1. A zero or non-finite token gets 0, and takes no part
+    in the scaling.
+
+    Args:
+        tokens: `[..., N, D]`, or a list of them.
+        text: `[M, D]`, or `None`.
+        negate: Flip the cosines' sign first.
+
+    Returns:
+        `[..., N]` float32 (float64 for float64 tokens), or a list of them.
+
+    Example:
+        >>> relevance(torch.tensor([[2.0, 0.0], [0.0, 3.0], [-1.0, 0.0]]), torch.eye(2)[:1])
+        tensor([1.0000, 0.5000, 0.0000])
+    """
+    _validate.flag("negate", negate)
+    if isinstance(tokens, list | tuple):
+        for index, item in enumerate(tokens):
+            _check_tokens(f"tokens[{index}]", item, "[..., N, D]", backend)
+            _checked_text(text, item, backend)
+        return [relevance(item, text, negate=negate, backend=backend) for item in tokens]
+
+    _check_tokens("tokens", tokens, "[..., N, D]", backend)
+    text = _checked_text(text, tokens, backend)
+    if tokens.numel() == 0:
+        return _empty_relevance(tokens)
+    items = _ops.detached(tokens).reshape(-1, *tokens.shape[-2:])
+    scaled: Tensor = _relevance(items, text, negate, backend)
+    return scaled.view(tokens.shape[:-1])
+
+
+def greedy_map(kernel: Tensor, keep: int, *, backend: Backend = "auto") -> Tensor:
+    """Greedy MAP inference in the DPP of any symmetric, positive semi-definite `kernel`.
+
+    It gives `keep` distinct indices on other matrices too. A negative or non-finite diagonal
+    entry comes last.
+
+    Args:
+        kernel: `[..., N, N]`.
+        keep: From 0 to N.
+
+    Returns:
+        `[..., keep]` int64, in the order picked.
+
+    Example:
+        >>> greedy_map(torch.tensor([[0.8, 0.8, 0.0], [0.8, 0.9, 0.0], [0.0, 0.0, 0.5]]), 2)
+        tensor([1, 2])
+    """
+    _validate.floats("kernel", kernel, "[..., N, N]", backend)
+    *batch, n, columns = kernel.shape
+    if n != columns:
+        raise ValueError(f"kernel must have shape [..., N, N], got {list(kernel.shape)}")
+    _check_counts("kernel", kernel)
+    keep = _validate.integer("keep", keep, 0, n)
+    if keep == 0 or kernel.numel() == 0:
+        return kernel.new_empty((*batch, keep), dtype=torch.int64)
+    order: Tensor = _greedy_map(_ops.detached(kernel).reshape(-1, n, n), keep, backend)
+    return order.view(*batch, keep)
+
+
+def keep_count(num_tokens: int, pruning_ratio: float) -> int:
+    """The tokens left after pruning `pruning_ratio` percent, in [0, 100), of `num_tokens`.
+
+    It rounds half up in float64, as OpenVINO does, and is at least 1 if there is a token.
+
+    Example:
+        >>> keep_count(576, 75), keep_count(5, 50), keep_count(10, 99)
+        (144, 3, 1)
+    """
+    n = _validate.integer("num_tokens", num_tokens, 0)
+    percent = _validate.fraction("pruning_ratio", pruning_ratio, whole=100)
+    return max(min(n, 1), math.floor(n * (1.0 - percent / 100.0) + 0.5))
+
+
+def _select_from_list(
+    tokens: _Tensors,
+    text: Tensor | None,
+    keep: int | Sequence[int],
+    relevance: Tensor | _Tensors | None,
+    options: tuple[float, str, bool, bool],
+    backend: str,
+) -> list[Tensor]:
+    """One ragged call for the whole list, at the price of one copy of the tokens."""
+    shared = not isinstance(keep, list | tuple)
+    wanted = [keep] * len(tokens) if shared else _one_each("keep", keep, tokens)
+    keeps, given = [], []
+    for index, (item, count) in enumerate(zip(tokens, wanted, strict=True)):
+        name = f"tokens[{index}]"
+        _check_tokens(name, item, "[N, D]", backend)
+        _validate.on_device(name, item, tokens[0].device)
+        if (item.shape[1], item.dtype) != (tokens[0].shape[1], tokens[0].dtype):
+            raise ValueError(
+                f"{name} must have the width and dtype of tokens[0], {tokens[0].shape[1]} and "
+                f"{tokens[0].dtype}, got {item.shape[1]} and {item.dtype}"
+            )
+        keeps.append(_validate.integer(f"keep for {name}", count, 0, len(item)))
+    if relevance is not None:
+        for index, r in enumerate(_one_each("relevance", relevance, tokens)):
+            given.append(_checked_relevance(f"relevance[{index}]", r, tokens[index], backend))
+    if not tokens:
+        return []
+
+    lengths = [item.shape[0] for item in tokens]
+    _validate.integer("the number of tokens in all", sum(lengths), 0, _MAX_TOTAL)
+    text = _checked_text(text, tokens[0], backend)
+    if sum(keeps) == 0:
+        return [item.new_empty(0, dtype=torch.int64) for item in tokens]
+    joined = torch.cat([_ops.detached(item) for item in tokens])
+    r = torch.cat(given) if given else None
+    indices: Tensor = _select_ragged(joined, lengths, text, keeps, r, *options, backend)[0]
+    return list(indices.split(keeps))
+
+
+def _one_each(name: str, values: object, tokens: _Tensors) -> Sequence[Any]:
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"{name} must be a list, as tokens is, got {type(values).__name__}")
+    if len(values) != len(tokens):
+        raise ValueError(f"{name} must have {len(tokens)} entries, one per item, got {len(values)}")
+    return values
+
+
+def _check_tokens(name: str, tokens: Tensor, layout: str, backend: str) -> None:
+    _validate.floats(name, tokens, layout, backend)
+    _validate.channels(name, tokens)
+    _check_counts(name, tokens)
+
+
+def _check_counts(name: str, items: Tensor) -> None:
+    if items.shape[-2] > _MAX_TOKENS or items.numel() > _MAX_TOTAL * items.shape[-1]:
+        raise ValueError(
+            f"{name} may hold {_MAX_TOKENS:,} tokens an item and {_MAX_TOTAL:,} in all, "
+            f"got shape {list(items.shape)}"
+        )
+
+
+def _checked_text(text: Tensor | None, tokens: Tensor, backend: str) -> Tensor | None:
+    if text is None:
+        return None
+    _validate.floats("text", text, "[M, D]", backend)
+    _validate.on_device("text", text, tokens.device)
+    rows, width = text.shape
+    if width != tokens.shape[-1]:
+        raise ValueError(f"text must have the tokens' {tokens.shape[-1]} channels, got {width}")
+    _validate.integer("the number of text rows", rows, 0, _MAX_TOTAL)
+    return _ops.detached(text) if rows else None
+
+
+def _checked_relevance(name: str, r: Any, tokens: Tensor, backend: str) -> Tensor:
+    _validate.floats(name, r, "[..., N]", backend)
+    _validate.on_device(name, r, tokens.device)
+    if r.shape != tokens.shape[:-1]:
+        raise ValueError(f"{name} must have shape {list(tokens.shape[:-1])}, got {list(r.shape)}")
+    return _ops.detached(r)
+
+
+def _empty_relevance(tokens: Tensor) -> Tensor:
+    dtype = torch.promote_types(tokens.dtype, torch.float32)
+    return tokens.new_empty(tokens.shape[:-1], dtype=dtype)
+
+
+def _empty_picks(tokens: Tensor, *shape: int) -> Picks:
+    return Picks(*(tokens.new_empty(shape, dtype=torch.int64) for _ in Picks._fields))
+
+
+_OPTIONS = "float relevance_weight, str weighting, bool negate, bool split, str backend"
+
+
+@_ops.register(
+    "cdpruner",
+    f"select(Tensor tokens, Tensor? text, SymInt keep, Tensor? relevance, {_OPTIONS})"
+    " -> (Tensor, Tensor)",
+)
+def _select(tokens: Tensor, text: Tensor | None, keep: int, *_: Any) -> Picks:
+    return _empty_picks(tokens, tokens.shape[0], keep)
+
+
+@_ops.register(
+    "cdpruner",
+    "select_ragged(Tensor tokens, SymInt[] lengths, Tensor? text, SymInt[] keeps, "
+    f"Tensor? relevance, {_OPTIONS}) -> (Tensor, Tensor)",
+)
+def _select_ragged(
+    tokens: Tensor, lengths: list[int], text: Tensor | None, keeps: list[int], *_: Any
+) -> Picks:
+    return _empty_picks(tokens, sum(keeps))
+
+
+@_ops.register(
+    "cdpruner", "relevance(Tensor tokens, Tensor? text, bool negate, str backend) -> Tensor"
+)
+def _relevance(tokens: Tensor, *_: Any) -> Tensor:
+    return _empty_relevance(tokens)
+
+
+@_ops.register("cdpruner", "greedy_map(Tensor kernel, SymInt keep, str backend) -> Tensor")
+def _greedy_map(kernel: Tensor, keep: int, backend: str) -> Tensor:
+    return kernel.new_empty((kernel.shape[0], keep), dtype=torch.int64)
