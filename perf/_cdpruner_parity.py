@@ -69,12 +69,12 @@ def replay(kernel: Kernel, picks: Tensor) -> float:
         gains -= rows[step].square() * inverse_pivots[step]
         gains[j] = 0
 
-    worst, at = shortfalls.max(0)
-    if not worst <= SHORTFALL:
-        raise ParityError(
-            f"picks: pick {at}, token {order[at]}, is {worst:.1e} below the best gain"
-        )
-    return float(worst)
+    for step, shortfall in enumerate(shortfalls.tolist()):
+        if not shortfall <= SHORTFALL:
+            raise ParityError(
+                f"picks: pick {step}, token {order[step]}, is {shortfall:.1e} below the best gain"
+            )
+    return float(shortfalls.max())
 
 
 def _relevance(tokens: Tensor, text: Tensor | None, negate: bool, backend: Backend) -> Tensor:

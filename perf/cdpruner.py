@@ -180,7 +180,7 @@ SUITE = Suite(
         ),
         _case("a frame four times", 24, lambda x: x[:, :20].repeat(1, 4, 1), relevance_weight=1),
         _case("NaN, infinite and zero tokens", 19, _with_broken_tokens),
-        _case("float16 near 13,000", 30, lambda x: x[:, :40, :48] * 20 + 13_000),
+        _case("float16 near 13,000", 30, lambda x: x[:, :40] * (13_000 / x[:, :40].abs().max())),
         _case("exp near w = 1", 12, lambda x: x[:, :40], weighting="exp", relevance_weight=0.9999),
         _case("816 of 1,088 with rank 576", 816, lambda x: x, relevance_weight=1, slow=True),
         Case("a list of different lengths", _list_equals_items),

@@ -17,9 +17,8 @@ SPENT = 1e-5
 MOST_PLAIN = 256
 """Up to this many tokens, blocks save less than a loop over the whole batch does."""
 
-CANDIDATES = 64
-LOOKAHEAD = 192
-"""Rows of K are computed for this many of the best tokens at once: thin products are slow."""
+CANDIDATES = 128
+"""The size of a block. Rows of K are also computed this many at a time: thin products are slow."""
 
 
 class Kernel(NamedTuple):
@@ -75,11 +74,11 @@ def blocked(kernel: Kernel, keep: int, candidates: int = CANDIDATES) -> Tensor:
     done = 0
     while done < keep:
         scores = rank(gains, floor, kernel.handicap)
-        ranking = scores.argsort(descending=True, stable=True)[: candidates + LOOKAHEAD].tolist()
+        ranking = scores.argsort(descending=True, stable=True).tolist()
         block, outsiders = sorted(ranking[:candidates]), ranking[candidates:]
         bound = (float(scores[outsiders[0]]), -outsiders[0]) if outsiders else (-torch.inf, 0)
         if not known.keys() >= set(block):
-            missing = [i for i in ranking[: candidates + keep - done] if i not in known]
+            missing = [i for i in ranking if i not in known][:candidates]
             known.update(zip(missing, kernel.rows(missing), strict=True))
 
         at = torch.tensor(block, device=gains.device)

@@ -5,6 +5,7 @@ the options of OpenVINO GenAI's port, and `_greedy` picks from it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -68,17 +69,13 @@ def select_ragged(
 def relevance(tokens: Tensor, text: Tensor | None, negate: bool) -> Tensor:
     """`[B, N, D]` -> r `[B, N]` in [0, 1]. It is 0 for a zero or non-finite token."""
     direction = _direction(text, tokens, negate)
-    scaled = []
-    with torch.autocast(tokens.device.type, enabled=False):
-        for item in tokens:
-            x = item.to(_working_dtype(item))
-            scaled.append(_scaled_cosines(x, _inverse_norms(x), direction))
-    return torch.stack(scaled).nan_to_num(0).to(torch.promote_types(tokens.dtype, torch.float32))
+    scaled = [_scaled_cosines(x, _inverse_norms(x), direction) for x in map(_widened, tokens)]
+    return torch.stack(scaled).nan_to_num(0)
 
 
 def greedy_map(kernel: Tensor, keep: int) -> Tensor:
     """`[B, N, N]` -> `[B, keep]`, in the order picked."""
-    with torch.autocast(kernel.device.type, enabled=False):
+    with _no_autocast(kernel):
         return _greedy.greedy(map(matrix_kernel, kernel), keep).contiguous()
 
 
@@ -96,7 +93,7 @@ def select_with(
     """`select`, with a choice of the loop that picks."""
     direction = _direction(text if relevance is None else None, tokens, negate)
     order = tokens.new_empty((len(tokens), keep), dtype=torch.int64)
-    with torch.autocast(tokens.device.type, enabled=False):
+    with _no_autocast(tokens):
         for part, places in parts(tokens.shape[1], keep, split):
             given = [None] * len(tokens) if relevance is None else relevance[:, part]
             kernels = (
@@ -122,9 +119,10 @@ def token_kernel(
     direction: Tensor | None = None,
 ) -> Kernel:
     """L for `[N, D]`, with r as `given`, or else from the text's `direction`."""
-    x = tokens.to(_working_dtype(tokens))
+    x = _widened(tokens)
     scales = _inverse_norms(x)
     r = _scaled_cosines(x, scales, direction) if given is None else _supplied(given, scales)
+    x, scales, r = (values.to(_matmul_dtype(x)) for values in (x, scales, r))
 
     handicap = torch.zeros_like(r, dtype=torch.float64)
     if weighting == "exp" and weight < 1:
@@ -139,7 +137,7 @@ def token_kernel(
 
 
 def matrix_kernel(matrix: Tensor) -> Kernel:
-    dtype = _working_dtype(matrix)
+    dtype = _matmul_dtype(matrix)
     diagonal = _usable(matrix.diagonal().to(dtype))
     handicap = torch.zeros_like(diagonal, dtype=torch.float64)
     return Kernel(lambda at: matrix[at].to(dtype), diagonal, handicap)
@@ -149,14 +147,16 @@ def _direction(text: Tensor | None, tokens: Tensor, negate: bool) -> Tensor | No
     """The text's mean unit vector, `[D]`. A zero or non-finite row counts as zeros."""
     if text is None or not len(text):
         return None
-    rows = text.to(_working_dtype(tokens))
+    rows = text.to(torch.promote_types(tokens.dtype, torch.float32))
     mean = (rows * _inverse_norms(rows)[:, None]).nan_to_num(0).mean(0)
     return -mean if negate else mean
 
 
 def _scaled_cosines(tokens: Tensor, scales: Tensor, direction: Tensor | None) -> Tensor:
     """r, which is NaN where a token is zero or non-finite."""
-    cosines = (0 if direction is None else tokens @ direction) * scales
+    cosines = 0 * scales
+    if direction is not None:  # Not a matmul, whose rounding depends on where a token stands.
+        cosines = torch.cat([(x * direction).sum(1) for x in tokens.split(256)]) * scales
     low, high = _extremes(cosines)
     r = torch.where(high - low > FLAT, (cosines - low) / (high - low + FLAT), 1)
     return r.masked_fill(scales.isnan(), torch.nan)
@@ -185,7 +185,15 @@ def _usable(diagonal: Tensor) -> Tensor:
     return torch.where((diagonal >= 0) & (diagonal < torch.inf), diagonal, torch.nan)
 
 
-def _working_dtype(tensor: Tensor) -> torch.dtype:
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _no_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+
+
+def _matmul_dtype(tensor: Tensor) -> torch.dtype:
     """float32, unless the input is wider or the process has let float32 matmuls round coarsely."""
     backend = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
     coarse = not torch.compiler.is_compiling() and backend.matmul.fp32_precision in ("tf32", "bf16")

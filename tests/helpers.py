@@ -16,6 +16,17 @@ def bunny(frames=16, per_frame=64, channels=576):
     return data.load("features.pt")["bunny"][:frames, :per_frame, :channels].float().contiguous()
 
 
+def astronaut(tokens=1088, channels=576, device="cpu"):
+    """float32 copies of part of the photo's real tokens, and of the question's."""
+    features = data.load("features.pt")
+    parts = features["astronaut"][:tokens, :channels], features["question"][:, :channels]
+    return tuple(part.float().contiguous().to(device) for part in parts)
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
 def assert_same(actual, expected):
     for left, right in zip(actual, expected, strict=True):
         torch.testing.assert_close(left.cpu(), right.cpu(), rtol=0, atol=0)

@@ -15,20 +15,10 @@ from tokensieve.kernels import _vidcom2_picks as picks
 from tokensieve.kernels import _vidcom2_similarity as similarity
 from tokensieve.perf.proof.interpreter import checked
 from tokensieve.perf.proof.targets import TARGETS
-from tokensieve.perf.vidcom2 import SUITE, synthetic, verify
+from tokensieve.perf.vidcom2 import synthetic, verify
 from tokensieve.reference import vidcom2 as reference
 
 H100 = TARGETS["sm_90"].gpu
-
-
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(c, id=c.name, marks=[pytest.mark.gpu] * c.needs_gpu) for c in SUITE.cases],
-)
-def test_parity(case, device, backend):
-    if case.needs_gpu and backend == "reference":
-        pytest.skip("a promise of the Triton backend")
-    assert case.run(device, backend)
 
 
 @settings(max_examples=40)

@@ -74,6 +74,13 @@ def square(x_ptr, out_ptr, PRECISION: tl.constexpr):
 
 
 @triton.jit
+def meet(counter_ptr):
+    tl.atomic_add(counter_ptr, 1)
+    while tl.atomic_add(counter_ptr, 0) < tl.num_programs(0):
+        pass
+
+
+@triton.jit
 def hoard(x_ptr, N: tl.constexpr):
     x = tl.load(x_ptr + tl.arange(0, N))
     tl.store(x_ptr + tl.arange(0, N), x - tl.sum(x, 0))
@@ -162,6 +169,24 @@ class TestInterpreter:
         assert out[0, 0] > 1
         square[(1,)](torch.eye(16, dtype=torch.bfloat16) * 3, out, "ieee")
         assert out[0, 0] == 9
+
+    def test_tensor_cores_round_toward_zero(self):
+        x, out = torch.zeros(16, 16), torch.zeros(16, 16)
+        x[0, :2], x[1, 0] = torch.tensor([1, 2**-12]), 1.75 * 2**-12
+        square[(1,)](x, out, "ieee")
+        assert out[0, 0] == 1 + 2**-23
+        square[(1,)](x, out, "tf32x3")
+        assert out[0, 0] == 1
+        square[(1,)](torch.eye(16) * (1 + 2**-12), out, "tf32x3")
+        assert out[0, 0] == 1 + 2**-11
+
+
+@pytest.mark.interpreter
+def test_a_barrier_across_the_grid_needs_every_program_resident():
+    with checked(resident=4):
+        meet[(4,)](counter())
+        with pytest.raises(KernelFault, match="meet: deadlock"):
+            meet[(5,)](counter())
 
 
 @pytest.mark.interpreter
