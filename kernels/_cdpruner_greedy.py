@@ -15,13 +15,14 @@ from torch import Tensor
 from tokensieve.autotune import Config, Gpu, Tunable
 from tokensieve.kernels import _rounds
 from tokensieve.kernels._cdpruner_matrix import Source, entries
-from tokensieve.kernels._cdpruner_problems import Problem, Problems, locate
+from tokensieve.kernels._cdpruner_problems import WIDTH_STEP, Problem, Problems, locate
 from tokensieve.kernels._cdpruner_state import (
     ALIGNMENT,
     PICKED_KEY,
     State,
     gain_of,
     key_of,
+    load_tokens,
     own,
     own_queue,
 )
@@ -36,8 +37,7 @@ class History(NamedTuple):
     inverse_pivots: tl.tensor
     """Per pick, 1 / its gain, or 0 if it was spent."""
     rows: tl.tensor
-    """Per token, its entry in each pick's row of the Schur complement: `[tokens, width]`."""
-    width: tl.tensor
+    """Per token, its entry in each pick's row of the Schur complement: `[n, width]` a problem."""
     spans: tl.tensor
     """Per problem, the first pick of the latest block and the end of that block."""
     transforms: tl.tensor
@@ -48,7 +48,7 @@ class History(NamedTuple):
 
 @Tunable
 def greedy_config(gpu: Gpu, dtype: torch.dtype, longest: int) -> Config:
-    """Nothing that rounds depends on the length, so an item gives the same bits in any list."""
+    """No choice that affects rounding depends on the length, which other items of a list change."""
     return {
         "programs": gpu.multiprocessors * 2,
         "CANDIDATES": 64,
@@ -72,13 +72,11 @@ def pick_greedily(
     """Write each problem's picks to `order`, and to `indices` ascending."""
     config = dict(greedy_config(gpu, source.data.dtype, problems.longest))
     programs = min(config.pop("programs"), cdiv(problems.longest, config["BLOCK_N"]))
-    picks, step = config["PICKS"], config["BLOCK_T"]
-    width = cdiv(problems.most_kept, step) * step
+    picks = config["PICKS"]
     history = History(
         order,
         inverse_pivots=torch.empty_like(order, dtype=torch.float32),
-        rows=state.gains.new_empty((*source.data.shape[:2], width)),
-        width=width,
+        rows=state.gains.new_empty(problems.entries),
         spans=state.keys.new_empty((problems.total, 2)),
         transforms=state.gains.new_empty((problems.total, picks, picks)),
         candidates=state.keys.new_empty((problems.total, config["CANDIDATES"])),
@@ -115,14 +113,14 @@ def _greedy_kernel(
     has a pick, so there are at most `keep` rounds.
     """
     tl.static_assert(ALIGNMENT % BLOCK_N == 0 and ALIGNMENT % CANDIDATES == 0)
+    tl.static_assert(WIDTH_STEP % BLOCK_T == 0)
     index = tl.program_id(0).to(tl.int64)
     problem = locate(tl.program_id(0), table_ptr, n, keep, parts)
     queue_ptr = own_queue(state)
     history = History(
         history.order + problem.out,
         history.inverse_pivots + problem.out,
-        history.rows + problem.start * history.width,
-        history.width,
+        history.rows + problem.entry,
         history.spans + index * 2,
         history.transforms + index * (PICKS * PICKS),
         history.candidates + index * CANDIDATES,
@@ -178,13 +176,8 @@ def _plan(
     tl.debug_barrier()
     lane = tl.arange(0, CANDIDATES)
     token = tl.load(history.candidates + lane)
-    at = own(state, token)
-    keys, gains, diagonal = (
-        tl.load(state.keys + at),
-        tl.load(state.gains + at),
-        tl.load(state.diagonal + at),
-    )
-    handicap = None if state.handicap is None else tl.load(state.handicap + at)
+    keys, gains, diagonal = load_tokens(state, token)
+    handicap = None if state.handicap is None else tl.load(state.handicap + own(state, token))
     schur = _schur(source, history, problem, token, token, done, D, PRECISION, BLOCK_T)
 
     # Candidates are in the order of their indices, so a lane number settles a tie.
@@ -236,28 +229,21 @@ def _update(
     used = first + slot < done
     picks = tl.load(history.order + first + slot, used, problem.shift + problem.n) - problem.shift
     inverse = tl.load(history.inverse_pivots + first + slot, mask=used, other=0.0)
-    transform_ptr = history.transforms + slot[None, :] * PICKS + slot[:, None]
-    transform = tl.load(
-        transform_ptr, mask=used[None, :] & (slot[:, None] <= slot[None, :]), other=0.0
-    )
-    at = own(state, token)
-    keys, gains, diagonal = (
-        tl.load(state.keys + at),
-        tl.load(state.gains + at),
-        tl.load(state.diagonal + at),
-    )
-    handicap = None if state.handicap is None else tl.load(state.handicap + at)
+    transform = tl.load(history.transforms + slot[None, :] * PICKS + slot[:, None])
+    transform = tl.where(used[None, :] & (slot[:, None] <= slot[None, :]), transform, 0.0)
+    keys, gains, diagonal = load_tokens(state, token)
+    handicap = None if state.handicap is None else tl.load(state.handicap + own(state, token))
 
     rows = _schur(source, history, problem, token, picks, first, D, PRECISION, BLOCK_T)
     rows = tl.dot(rows, transform, input_precision=PRECISION)
     gains -= tl.sum(rows * (rows * inverse[None, :]), 1)
     keys = tl.maximum(keys, key_of(gains, diagonal, handicap))
 
-    rows_ptr = history.rows + token.to(tl.int64)[:, None] * history.width + first + slot[None, :]
+    rows_ptr = history.rows + token.to(tl.int64)[:, None] * problem.width + first + slot[None, :]
     # Other tiles are reading the picks' own entries, and no later round needs more of them.
     tl.store(rows_ptr, rows, mask=(keys != PICKED_KEY)[:, None] & used[None, :])
-    tl.store(state.gains + at, gains)
-    tl.store(state.keys + at, keys)
+    tl.store(state.gains + own(state, token), gains)
+    tl.store(state.keys + own(state, token), keys)
     return done
 
 
@@ -279,8 +265,8 @@ def _schur(
     and what lies past `done` is discarded. Each dot starts from zero, as in `entries`.
     """
     tile = entries(source, problem, i, j, D, PRECISION)
-    left_ptr = history.rows + i.to(tl.int64)[:, None] * history.width
-    right_ptr = history.rows + j.to(tl.int64)[:, None] * history.width
+    left_ptr = history.rows + i.to(tl.int64)[:, None] * problem.width
+    right_ptr = history.rows + j.to(tl.int64)[:, None] * problem.width
     for start in range(0, done, BLOCK_T):
         pick = start + tl.arange(0, BLOCK_T)[None, :]
         left = tl.load(left_ptr + pick, mask=(i < problem.n)[:, None], other=0.0)

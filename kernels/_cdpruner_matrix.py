@@ -31,11 +31,11 @@ class Source(NamedTuple):
 
 
 @Tunable
-def matrix_config(gpu: Gpu, dtype: torch.dtype, longest: int) -> Config:
-    """Storing K spares each round a read of all the tokens. At 8,192 tokens it takes 268 MB."""
-    large = longest >= 2048 and gpu.shared_bytes >= 128 * 1024
+def matrix_config(gpu: Gpu, dtype: torch.dtype, longest: int, total: int, channels: int) -> Config:
+    """Storing K spares each round a read of all the tokens. It may take 256 MiB, or their size."""
+    large = longest > 2048 and dtype.itemsize == 2 and gpu.shared_bytes >= 128 * 1024
     return {
-        "stored": longest <= 8192,
+        "stored": total * longest * 4 <= max(2**28, total * channels * dtype.itemsize),
         "BLOCK_N": 128 if large else 64,
         "num_warps": 8 if large else 4,
         "num_stages": 4 if gpu.shared_bytes >= 128 * 1024 else 2,
@@ -49,10 +49,10 @@ def diagonal_config(gpu: Gpu, dtype: torch.dtype) -> Config:
 
 def store_if_small(gpu: Gpu, tokens: Source, problems: Problems) -> Source:
     """A source of the same K, which is a stored matrix unless that would be too large."""
-    config = dict(matrix_config(gpu, tokens.data.dtype, problems.longest))
+    items, n, channels = tokens.data.shape
+    config = dict(matrix_config(gpu, tokens.data.dtype, problems.longest, items * n, channels))
     if not config.pop("stored"):
         return tokens
-    items, n, channels = tokens.data.shape
     width = cdiv(problems.longest, 16) * 16  # Aligned rows, whatever the length.
     matrix = tokens.data.new_empty((items, n, width), dtype=torch.float32)
     tiles = cdiv(problems.longest, config["BLOCK_N"])

@@ -1,11 +1,9 @@
 """How a CDPruner call divides into independent problems, so that they can share launches.
 
-A problem is an item of a batch or of a list, or with `split` half of one. Scratch is laid out by
-token and by pick, so no problem needs an offset of its own into it.
+A problem is an item of a batch or of a list, or with `split` half of one.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -15,13 +13,16 @@ from torch import Tensor
 
 from tokensieve.kernels._primitives import cdiv
 
+WIDTH_STEP = tl.constexpr(32)
+
 
 class Problems(NamedTuple):
     """All the problems of a call on `[B, N, D]` tokens. A list is one item of ΣNᵢ tokens."""
 
     total: int
     longest: int
-    most_kept: int
+    entries: int
+    """The sum of n·width: the selection remembers one entry per token and pick."""
     layout: tuple[Tensor | None, int, int, int]
     """The arguments of `locate`: a list's table, N, a batch's `keep`, and the parts of an item."""
 
@@ -40,21 +41,35 @@ class Problem(NamedTuple):
     """Its first pick, counted through the whole call."""
     shift: tl.tensor
     """From its own token numbers to the caller's."""
+    width: tl.tensor
+    """Room for its picks, a multiple of `WIDTH_STEP`. An item's two halves have the same."""
+    entry: tl.tensor
+    """The first of its n·width entries, counted through the whole call."""
 
 
 def of_batch(items: int, n: int, keep: int, split: bool) -> Problems:
     parts = 1 + split
-    return Problems(items * parts, cdiv(n, parts), cdiv(keep, parts), (None, n, keep, parts))
+    entries = items * n * _steps(keep, parts) * WIDTH_STEP.value
+    return Problems(items * parts, cdiv(n, parts), entries, (None, n, keep, parts))
 
 
 def of_list(
     lengths: Sequence[int], keeps: Sequence[int], split: bool, device: torch.device
 ) -> Problems:
-    firsts, outs = accumulate(lengths, initial=0), accumulate(keeps, initial=0)
-    rows = [row for row in zip(firsts, lengths, keeps, outs, strict=False) if row[2]]
+    """The table has a row for each item that keeps anything."""
+    parts, rows = 1 + split, []
+    first = out = steps = 0
+    for n, keep in zip(lengths, keeps, strict=True):
+        if keep:
+            rows.append((first, n, keep, out, steps))
+        first, out, steps = first + n, out + keep, steps + n * _steps(keep, parts)
     table = torch.tensor(rows, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
-    problems = of_batch(len(rows), max(row[1] for row in rows), max(keeps), split)
-    return problems._replace(layout=(table, sum(lengths), 0, 1 + split))
+    longest = cdiv(max(row[1] for row in rows), parts)
+    return Problems(len(rows) * parts, longest, steps * WIDTH_STEP.value, (table, first, 0, parts))
+
+
+def _steps(keep: int, parts: int) -> int:
+    return cdiv(keep, parts * WIDTH_STEP.value)
 
 
 @triton.jit
@@ -65,10 +80,13 @@ def locate(
     item, part = index // parts, index % parts
     if table_ptr is None:
         first, start, out = item * 0, item * n, item * keep
+        steps = start.to(tl.int64) * tl.cdiv(keep, parts * WIDTH_STEP)
     else:
-        row_ptr = table_ptr + item * 4
+        row_ptr = table_ptr + item * 5
         first, n, keep = tl.load(row_ptr), tl.load(row_ptr + 1), tl.load(row_ptr + 2)
         item, start, out = item * 0, first, tl.load(row_ptr + 3)
+        steps = tl.load(row_ptr + 4).to(tl.int64)
+    width = tl.cdiv(keep, parts * WIDTH_STEP) * WIDTH_STEP
     shift = part * (n // 2)
     return Problem(
         item.to(tl.int64),
@@ -78,4 +96,6 @@ def locate(
         (keep + part) // parts,
         out + part * (keep // 2),
         shift,
+        width,
+        steps * WIDTH_STEP + shift.to(tl.int64) * width,
     )

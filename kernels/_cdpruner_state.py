@@ -61,13 +61,20 @@ def new_state(like: Tensor, problems: Problems, handicapped: bool) -> State:
 
 @triton.jit
 def own(state: State, offset: tl.tensor) -> tl.tensor:
-    """Token offsets within the problem of this program's first grid axis -> within `state`."""
+    """Where `state` holds a token of this program's problem, which the grid's first axis names."""
     return tl.program_id(0).to(tl.int64) * state.stride + offset
 
 
 @triton.jit
 def own_queue(state: State) -> tl.tensor:
     return state.queues + tl.program_id(0) * _rounds.SIZE
+
+
+@triton.jit
+def load_tokens(state: State, token: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The keys, gains and diagonal entries of this program's problem."""
+    at = own(state, token)
+    return tl.load(state.keys + at), tl.load(state.gains + at), tl.load(state.diagonal + at)
 
 
 @triton.jit
@@ -79,6 +86,7 @@ def key_of(gain: tl.tensor, diagonal: tl.tensor, handicap: tl.tensor | None) -> 
         cost = -size.to(tl.int32, bitcast=True) + INFINITY_BITS
     else:
         cost = tl.abs(handicap - tl.log2(size)).to(tl.int32, bitcast=True)
+        cost = tl.minimum(cost, INFINITY_BITS)  # The bits of NaN would rank after a picked token.
     return tl.where(live, cost | -(2**31), cost)
 
 

@@ -17,7 +17,7 @@ import triton.language as tl
 from tokensieve.kernels._primitives import arrive
 
 TICKETS, FINISHED, OPENED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-SIZE = tl.constexpr(4)
+SIZE = tl.constexpr(32)  # A cache line, so that queues do not contend.
 CLOSED = tl.constexpr(2**30)
 
 
@@ -30,9 +30,10 @@ def reset(queue_ptr: tl.tensor) -> None:
 def next_task(queue_ptr: tl.tensor, tasks: tl.tensor) -> tl.tensor:
     """Draw a task and wait for its round to open. Returns −1 if the queue closes first."""
     ticket = tl.atomic_add(queue_ptr + TICKETS, 1, sem="relaxed")
+    # An acquire empties the multiprocessor's L1 cache, which a working program may share.
+    while tl.atomic_add(queue_ptr + OPENED, 0, sem="relaxed") < tl.cdiv(ticket, tasks):
+        pass
     opened = tl.atomic_add(queue_ptr + OPENED, 0, sem="acquire")
-    while opened < tl.cdiv(ticket, tasks):
-        opened = tl.atomic_add(queue_ptr + OPENED, 0, sem="acquire")
     tl.debug_barrier()  # One thread has acquired, and every thread's loads must follow it.
     return tl.where(opened >= CLOSED, -1, tl.where(ticket == 0, tasks, ticket % tasks))
 

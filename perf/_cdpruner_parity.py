@@ -60,7 +60,7 @@ def replay(kernel: Kernel, picks: Tensor) -> float:
     gains, weights = kernel.diagonal.nan_to_num(0), (-kernel.handicap).exp().nan_to_num(0)
     weights /= (gains * weights).max().clamp(min=torch.finfo(weights.dtype).tiny)
     order = picks[:usable].tolist()
-    rows = kernel.rows(order).nan_to_num(0)
+    rows = kernel.entries(picks[:usable], False).nan_to_num(0).contiguous()
     inverse_pivots, shortfalls = rows.new_zeros(usable), rows.new_empty(usable)
     for step, j in enumerate(order):
         shortfalls[step] = (gains * weights).max() - gains[j] * weights[j]

@@ -17,9 +17,6 @@ SPENT = 1e-5
 MOST_PLAIN = 256
 """Up to this many tokens, blocks save less than a loop over the whole batch does."""
 
-CANDIDATES = 128
-"""The size of a block. Rows of K are also computed this many at a time: thin products are slow."""
-
 
 class Kernel(NamedTuple):
     """Lᵢⱼ = Kᵢⱼ·exp(−(hᵢ + hⱼ) / 2) over N tokens.
@@ -28,27 +25,31 @@ class Kernel(NamedTuple):
     ranks the gains, and no exponential can overflow or vanish.
     """
 
-    rows: Callable[[list[int] | slice], Tensor]
-    """Computes the rows of K that it is asked for."""
+    entries: Callable[[Tensor | None, bool], Tensor]
+    """`entries(tokens, square)` is those rows of K, or only their square block. None means all."""
     diagonal: Tensor
     """`[N]`, K's own. NaN marks a token that comes last of all."""
     handicap: Tensor
     """`[N]` float64."""
+    group: Tensor
+    """`[N]` int64. Tokens of one group are known to be exact copies."""
 
 
 def greedy(kernels: Iterable[Kernel], keep: int) -> Tensor:
     """The CPU path for kernels of one size: `[B, keep]` picks, in order."""
     kernels = iter(kernels)  # Each holds a copy of its tokens, so take one at a time.
     first = next(kernels)
-    if len(first.diagonal) <= MOST_PLAIN:
+    n = len(first.diagonal)
+    if n <= MOST_PLAIN:
         return plain(chain([first], kernels), keep)
-    return torch.stack([blocked(kernel, keep) for kernel in chain([first], kernels)])
+    candidates = min(max(n // 24, 64), 192)  # More of them give fewer rounds, at a square's cost.
+    return torch.stack([blocked(kernel, keep, candidates) for kernel in chain([first], kernels)])
 
 
 def plain(kernels: Iterable[Kernel], keep: int) -> Tensor:
     """The definition: one pick at a time, for kernels of one size. It never syncs."""
-    whole = [(kernel.rows(slice(None)), kernel.diagonal, kernel.handicap) for kernel in kernels]
-    matrix, diagonal, handicap = (torch.stack(field) for field in zip(*whole, strict=True))
+    whole = [(kernel.entries(None, True), *kernel[1:]) for kernel in kernels]
+    matrix, diagonal, handicap, group = (torch.stack(field) for field in zip(*whole, strict=True))
     batch, n = diagonal.shape
 
     gains, floor = diagonal, SPENT * diagonal
@@ -62,32 +63,26 @@ def plain(kernels: Iterable[Kernel], keep: int) -> Tensor:
         row = matrix.gather(1, j[:, None].expand(batch, 1, n))[:, 0] - (shares * earlier).sum(1)
         rows[:, step], pivots[:, step] = row, pivot
         gains = torch.where(score > -torch.inf, gains - row * (row / pivot), 0).scatter(1, j, 0)
-    return _fill(place, diagonal, handicap)[:, :keep]
+    return _fill(place, diagonal, handicap, group)[:, :keep]
 
 
-def blocked(kernel: Kernel, keep: int, candidates: int = CANDIDATES) -> Tensor:
+def blocked(kernel: Kernel, keep: int, candidates: int) -> Tensor:
     """`plain`'s `[keep]` picks, many to a round. `docs/cdpruner.md` proves that they are equal."""
     gains, floor = kernel.diagonal.clone(), SPENT * kernel.diagonal
     place = torch.full_like(gains, keep, dtype=torch.int64)
     rows, pivots = gains.new_empty(keep, len(gains)), gains.new_empty(keep, 1)
-    known: dict[int, Tensor] = {}
     done = 0
     while done < keep:
         scores = rank(gains, floor, kernel.handicap)
-        ranking = scores.argsort(descending=True, stable=True).tolist()
-        block, outsiders = sorted(ranking[:candidates]), ranking[candidates:]
+        ranking = scores.argsort(descending=True, stable=True)
+        at, outsiders = ranking[:candidates].sort().values, ranking[candidates:][:1].tolist()
         bound = (float(scores[outsiders[0]]), -outsiders[0]) if outsiders else (-torch.inf, 0)
-        if not known.keys() >= set(block):
-            missing = [i for i in ranking if i not in known][:candidates]
-            known.update(zip(missing, kernel.rows(missing), strict=True))
 
-        at = torch.tensor(block, device=gains.device)
-        original = torch.stack([known[i] for i in block])
         earlier = rows[:done].index_select(1, at)
         shares = (earlier / pivots[:done]).T
-        schur = original[:, at] - shares @ earlier
+        schur = kernel.entries(at, True) - shares @ earlier
         chosen, new_pivots, transform = _certified_steps(
-            schur, block, gains[at], floor[at], kernel.handicap[at], bound, keep - done
+            schur, at.tolist(), gains[at], floor[at], kernel.handicap[at], bound, keep - done
         )
         if not chosen:
             break
@@ -95,12 +90,12 @@ def blocked(kernel: Kernel, keep: int, candidates: int = CANDIDATES) -> Tensor:
         picks, end = at[chosen], done + len(chosen)
         place[picks] = torch.arange(done, end, device=place.device)
         if end < keep:
-            new_rows = transform @ (original[chosen] - shares[chosen] @ rows[:done])
+            new_rows = transform @ (kernel.entries(picks, False) - shares[chosen] @ rows[:done])
             rows[done:end], pivots[done:end] = new_rows, new_pivots
             gains -= (new_rows * (new_rows / new_pivots)).sum(0)
             gains[picks] = 0
         done = end
-    return _fill(place, kernel.diagonal, kernel.handicap)[:keep]
+    return _fill(place, *kernel[1:])[:keep]
 
 
 def rank(gains: Tensor, floor: Tensor, handicap: Tensor) -> Tensor:
@@ -126,24 +121,33 @@ def _certified_steps(
     size = len(block)
     augmented = torch.cat([schur, torch.eye(size, dtype=schur.dtype, device=schur.device)], 1)
     chosen: list[int] = []
-    pivots, transform = gains.new_empty(size, 1), torch.empty_like(schur)
-    for step in range(min(size, most)):
+    rows = [augmented[:0]]
+    while len(chosen) < min(size, most):
         best, at = rank(gains, floor, handicap).max(0)
         score, j = float(best), int(at)
-        if score == -torch.inf or (score, -block[j]) < bound:
+        if score == -torch.inf or (chosen and (score, -block[j]) < bound):
             break
-        chosen.append(j)
-        row = augmented[j].clone()
-        pivots[step], transform[step] = gains[j], row[size:]
-        shares = row[:size] / gains[j]
-        augmented.addcmul_(shares[:, None], row, value=-1)
-        gains = gains - shares * row[:size]
+        row = augmented[j : j + 1].clone()
+        row[0, j] = pivot = float(gains[j])
+        shares = row[0, :size] / pivot
+        augmented.addr_(shares, row[0], alpha=-1)
+        gains.addcmul_(shares, row[0, :size], value=-1)
         gains[j] = 0
-    return chosen, pivots[: len(chosen)], transform[: len(chosen), chosen]
+        chosen.append(j)
+        rows.append(row)
+    schur_rows, transform = torch.cat(rows).split(size, 1)
+    return chosen, schur_rows[:, chosen].diagonal()[:, None], transform[:, chosen]
 
 
-def _fill(place: Tensor, diagonal: Tensor, handicap: Tensor) -> Tensor:
-    """All tokens: the picks by their `place`, and then the others by L's diagonal."""
+def _fill(place: Tensor, diagonal: Tensor, handicap: Tensor, group: Tensor) -> Tensor:
+    """All tokens: the picks by their `place`, and then the others by L's diagonal.
+
+    Copies tie, but a CPU's products round by where a token stands and may prefer a later one.
+    So each group's places go to its members in the order of their indices.
+    """
+    radix = place.shape[-1] + 1
+    places_by_group = (group * radix + place).sort().values % radix
+    place = place.scatter(-1, group.argsort(stable=True), places_by_group)
     size = (diagonal.double().log() - handicap).clamp(min=-1e300).nan_to_num(-torch.inf)
     by_size = size.argsort(descending=True, stable=True)
     return by_size.gather(-1, place.gather(-1, by_size).argsort(stable=True))

@@ -6,7 +6,7 @@ the options of OpenVINO GenAI's port, and `_greedy` picks from it.
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -91,13 +91,14 @@ def select_with(
     split: bool = False,
 ) -> Picks:
     """`select`, with a choice of the loop that picks."""
+    may_sync = greedy is not _greedy.plain
     direction = _direction(text if relevance is None else None, tokens, negate)
     order = tokens.new_empty((len(tokens), keep), dtype=torch.int64)
     with _no_autocast(tokens):
         for part, places in parts(tokens.shape[1], keep, split):
             given = [None] * len(tokens) if relevance is None else relevance[:, part]
             kernels = (
-                token_kernel(item, r, relevance_weight, weighting, direction)
+                token_kernel(item, r, relevance_weight, weighting, direction, may_sync)
                 for item, r in zip(tokens[:, part], given, strict=True)
             )
             order[:, places] = part.start + greedy(kernels, places.stop - places.start)
@@ -117,9 +118,10 @@ def token_kernel(
     weight: float,
     weighting: str,
     direction: Tensor | None = None,
+    find_copies: bool = False,
 ) -> Kernel:
-    """L for `[N, D]`, with r as `given`, or else from the text's `direction`."""
-    x = _widened(tokens)
+    """L for `[N, D]`, with r as `given` or from the text's `direction`. `find_copies` syncs."""
+    x = _widened(tokens).contiguous()
     scales = _inverse_norms(x)
     r = _scaled_cosines(x, scales, direction) if given is None else _supplied(given, scales)
     x, scales, r = (values.to(_matmul_dtype(x)) for values in (x, scales, r))
@@ -129,18 +131,45 @@ def token_kernel(
         handicap = weight / (1 - weight) * (_extremes(r)[1].double() - r.double())
         weight = 0
 
-    def rows(at: list[int] | slice) -> Tensor:
-        similarity = (x[at] @ x.T).mul_(scales[at, None] * scales)
-        return similarity.mul_((r[at, None] * r).mul_(weight).add_(1 - weight))
+    def entries(at: Tensor | None, square: bool) -> Tensor:
+        whole = (x, scales, r)
+        left = whole if at is None else tuple(values.index_select(0, at) for values in whole)
+        right = left if square else whole
+        similarity = _products(right[0], left[0]).mul_(right[1].outer(left[1]))
+        return similarity.mul_(right[2].outer(left[2]).mul_(weight).add_(1 - weight)).T
 
-    return Kernel(rows, _usable(1 - weight + weight * r * r), handicap)
+    group = _copies(x, r) if find_copies else torch.arange(len(x), device=x.device)
+    return Kernel(entries, _usable(1 - weight + weight * r * r), handicap, group)
+
+
+def _products(many: Tensor, few: Tensor) -> Tensor:
+    """`many @ few.T`. On a CPU, a 1×1 convolution does a thin product faster than a matmul."""
+    if many.is_cpu and many.dtype == torch.float32 and len(few) < len(many):
+        image = many[None, :, None].permute(0, 3, 1, 2)
+        return torch.conv2d(image, few[:, :, None, None])[0, :, :, 0].T
+    return many @ few.T
 
 
 def matrix_kernel(matrix: Tensor) -> Kernel:
-    dtype = _matmul_dtype(matrix)
-    diagonal = _usable(matrix.diagonal().to(dtype))
+    def entries(at: Tensor | None, square: bool) -> Tensor:
+        rows = matrix if at is None else matrix[at[:, None], at] if square else matrix[at]
+        return rows.to(diagonal.dtype)
+
+    diagonal = _usable(matrix.diagonal().to(_matmul_dtype(matrix)))
     handicap = torch.zeros_like(diagonal, dtype=torch.float64)
-    return Kernel(lambda at: matrix[at].to(dtype), diagonal, handicap)
+    return Kernel(entries, diagonal, handicap, _copies(_widened(matrix), diagonal))
+
+
+def _copies(rows: Tensor, extra: Tensor) -> Tensor:
+    """`[N]` labels, equal where both the rows and `extra` are. Sums narrow down the search."""
+    labels = torch.arange(len(rows), device=rows.device)
+    sums = (rows.sum(1) + extra).sort()
+    repeated = sums.values[1:] == sums.values[:-1]
+    suspects = torch.cat([sums.indices[1:][repeated], sums.indices[:-1][repeated]]).unique()
+    if len(suspects):
+        contents = torch.cat([rows[suspects], extra[suspects, None]], 1)
+        labels[suspects] = len(rows) + contents.unique(dim=0, return_inverse=True)[1]
+    return labels
 
 
 def _direction(text: Tensor | None, tokens: Tensor, negate: bool) -> Tensor | None:
@@ -156,7 +185,7 @@ def _scaled_cosines(tokens: Tensor, scales: Tensor, direction: Tensor | None) ->
     """r, which is NaN where a token is zero or non-finite."""
     cosines = 0 * scales
     if direction is not None:  # Not a matmul, whose rounding depends on where a token stands.
-        cosines = torch.cat([(x * direction).sum(1) for x in tokens.split(256)]) * scales
+        cosines = torch.cat([(x * direction).sum(1) for x in tokens.split(64)]) * scales
     low, high = _extremes(cosines)
     r = torch.where(high - low > FLAT, (cosines - low) / (high - low + FLAT), 1)
     return r.masked_fill(scales.isnan(), torch.nan)
@@ -195,6 +224,9 @@ def _no_autocast(tensor: Tensor) -> AbstractContextManager[object]:
 
 def _matmul_dtype(tensor: Tensor) -> torch.dtype:
     """float32, unless the input is wider or the process has let float32 matmuls round coarsely."""
-    backend = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
-    coarse = not torch.compiler.is_compiling() and backend.matmul.fp32_precision in ("tf32", "bf16")
+    if torch.compiler.is_compiling():
+        return torch.promote_types(tensor.dtype, torch.float32)
+    cpu: Any = torch.backends.mkldnn
+    settings = [torch.backends.cuda.matmul] if tensor.is_cuda else [cpu.matmul, cpu.conv]
+    coarse = any(setting.fp32_precision in ("tf32", "bf16") for setting in settings)
     return torch.float64 if coarse or tensor.dtype == torch.float64 else torch.float32

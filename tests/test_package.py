@@ -51,16 +51,24 @@ def test_the_cpu_path_imports_neither_triton_nor_an_extra():
         "-c",
         "import sys, torch, tokensieve, tokensieve.cli\n"
         "tokensieve.vidcom2.select(torch.randn(2, 4, 8), 0.5)\n"
+        "tokensieve.cdpruner.select(torch.randn(4, 8), None, 2)\n"
         "print({'triton', 'transformers', 'av', 'PIL', 'torchvision'} & set(sys.modules))",
     )
     assert result.stdout == "set()\n", result.stderr
 
 
-def test_the_readme_example_runs():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
+@pytest.mark.parametrize(
+    ("page", "shapes"),
+    [
+        ("README.md", {"kept": (1568, 3584), "picks": (32, 49)}),
+        ("docs/cdpruner.md", {"kept": (144, 4096)}),
+    ],
+)
+def test_the_first_example_of_a_page_runs(page, shapes):
+    example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)[1]
     names = {}
     exec(example, names)
-    assert names["kept"].shape == (1568, 3584)
+    assert {name: names[name].shape for name in shapes} == shapes
 
 
 def test_the_performance_page_shows_the_committed_results():

@@ -44,7 +44,8 @@ def test_production_shapes(compiler, target, tensor_cores, name):
     record = compiler(record_select, target, PRODUCTION[name])
     assert len(record.launches) == (4 if name == "not stored" else 5)
     assert record.torch_ops == []
-    assert [launch.kernel for launch in record.launches if launch.spilled] == []
+    assert [launch.kernel for launch in record.launches[:-1] if launch.spilled] == []
+    assert record.launches[-1].spilled <= 128  # Addresses hoisted out of the loop over rounds.
     for launch in record.launches[3:]:
         assert tensor_cores in launch.assembly
         assert "cp.async.cg.shared.global" in launch.assembly
@@ -74,18 +75,23 @@ def test_sweeps_of_lengths_counts_and_batches_compile_each_kernel_once(compiler)
     assert (len(record.launches), record.compiles) == (5 * len(calls), 5)
 
 
-def record_list(target):
-    lengths = [576, 1, 300, 2000]
+def record_list(target, lengths, keeps):
     with recording(target) as record:
         tokens, text = meta(sum(lengths), 4096), meta(300, 4096)
-        cdpruner.select_ragged(tokens, lengths, text, [64, 1, 0, 500], None, 1, "blend", True, True)
+        cdpruner.select_ragged(tokens, lengths, text, keeps, None, 1, "blend", True, True)
     return record
 
 
 def test_a_list_shares_its_launches(compiler):
-    record = compiler(record_list, "sm_90")
+    record = compiler(record_list, "sm_90", [576, 1, 300, 2000], [64, 1, 0, 500])
     assert len(record.launches) == 5
     assert record.torch_ops == ["lift_fresh", "_to_copy"]  # The table of lengths.
+
+
+def test_scratch_stays_bounded_over_a_batch_or_an_uneven_list(compiler):
+    batch = compiler(record_select, "sm_90", ((16, 8192, 3584), 512, BF16, "blend"))
+    uneven = compiler(record_list, "sm_90", [8192] + [576] * 200, [2048] + [144] * 200)
+    assert max(batch.allocated_bytes, uneven.allocated_bytes) < 300e6
 
 
 def record_all(target, shape, strides, dtype):

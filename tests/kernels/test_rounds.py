@@ -31,7 +31,8 @@ def double(queue_ptr, cells_ptr, totals_ptr, workers_ptr, tasks, rounds):
 
 def run(device, programs, tasks, rounds):
     queue, totals, workers = (
-        torch.zeros(size, dtype=torch.int32, device=device) for size in (4, 2, programs)
+        torch.zeros(size, dtype=torch.int32, device=device)
+        for size in (_rounds.SIZE.value, 2, programs)
     )
     cells = torch.arange(1, tasks + 1, dtype=torch.int32, device=device)
     expected = cells.clone()

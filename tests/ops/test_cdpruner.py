@@ -19,8 +19,8 @@ def test_docstring_examples():
 
 @pytest.mark.parametrize(
     ("tokens", "percent", "count"),
-    [(576, 0, 576), (5, 50, 3), (7, 50, 4), (10, 75, 3), (1088, 87.5, 136), (9, 99.9, 1), (0, 50, 0),
-     (15, 90, 1)],  # 1 − 0.9 is just under 0.1, in OpenVINO too.
+    [(576, 0, 576), (5, 50, 3), (7, 50, 4), (10, 75, 3), (1088, 87.5, 136), (9, 99.9, 1),
+     (0, 50, 0), (15, 90, 1)],  # 1 − 0.9 is just under 0.1, in OpenVINO too.
 )  # fmt: skip
 def test_keep_count(tokens, percent, count):
     assert cdpruner.keep_count(tokens, percent) == count

@@ -84,6 +84,11 @@ def test_a_non_finite_relevance_comes_last(device, select, weighting):
     assert select(torch.eye(5, device=device), None, 5, 0.5, weighting, r) == [3, 1, 4, 0, 2]
 
 
+def test_a_handicap_of_zero_times_infinity_still_gives_distinct_picks(device, select):
+    r = torch.tensor([3e38] + [-3e38] * 69, device=device)
+    assert select(torch.eye(70, device=device), None, 10, 1e-46, "exp", r) == list(range(10))
+
+
 def test_a_broken_row_of_text_counts_as_zeros(device, backend):
     tokens, text = astronaut(20, 64, device)
     zeroed = text.index_fill(0, torch.tensor([2, 5], device=device), 0)

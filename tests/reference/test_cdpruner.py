@@ -91,14 +91,28 @@ def test_both_loops_give_the_official_order(loop, dtype):
         assert torch.equal(picks.order[0], case["picks"])
 
 
-def test_blocks_take_few_rounds_and_few_rows(monkeypatch):
+def test_blocks_take_few_rounds_and_only_the_picks_rows():
     tokens, text = astronaut()
     kernel = reference.token_kernel(tokens, cdpruner.relevance(tokens, text), 0.5, "blend")
-    steps, rounds, asked = _greedy._certified_steps, [], []
-    monkeypatch.setattr(_greedy, "_certified_steps", lambda *a: rounds.append(a) or steps(*a))
-    _greedy.blocked(kernel._replace(rows=lambda at: asked.extend(at) or kernel.rows(at)), 144)
-    assert len(rounds) <= 144 / 4
-    assert len(set(asked)) == len(asked) < 1088
+    asked = []
+
+    def entries(at, square):
+        asked.append((len(at), square))
+        return kernel.entries(at, square)
+
+    _greedy.blocked(kernel._replace(entries=entries), 144, 128)
+    assert sum(square for _, square in asked) <= 12
+    assert sum(count for count, square in asked if not square) < 144
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("n", "channels", "copies"), [(35, 80, 2), (131, 80, 2), (196, 576, 4)])
+def test_the_first_copy_wins_wherever_it_stands(n, channels, copies, dtype):
+    for rows in randn(10, n + 3, channels).to(dtype):
+        tokens = rows[:n].repeat(copies, 1)
+        assert cdpruner.select(tokens, rows[n:], n // 2).max() < n
+        kernel = (rows[:n] @ rows[:n].T).repeat(copies, copies)
+        assert cdpruner.greedy_map(kernel, n // 3).max() < n
 
 
 def test_the_plain_loop_has_no_sync_and_traces_into_one_graph():
@@ -118,7 +132,7 @@ def test_coarse_matmuls_are_avoided():
     matmul = torch.backends.mkldnn.matmul
     previous, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
-        assert reference.token_kernel(tokens, None, 0.5, "blend").rows([0]).dtype == torch.float64
+        assert reference.token_kernel(tokens, None, 0.5, "blend").diagonal.dtype == torch.float64
         assert torch.equal(cdpruner.select(tokens, text, 100), expected)
     finally:
         matmul.fp32_precision = previous
