@@ -41,7 +41,7 @@ def test_each_kernel_function_has_its_references_signature(algorithm):
     )
     functions = inspect.getmembers(kernels, lambda f: inspect.getmodule(f) is kernels)
     assert functions
-    for name, function in functions:
+    for name, function in (pair for pair in functions if not pair[0].startswith("_")):
         twin = getattr(reference, name)
         assert inspect.signature(function).parameters == inspect.signature(twin).parameters
 
