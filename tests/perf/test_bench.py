@@ -4,12 +4,12 @@ import time
 import pytest
 import torch
 
-from tests.helpers import bunny
-from tokensieve.perf import bench, data, report, results_file, timing, vidcom2
+from tests.helpers import astronaut, bunny
+from tokensieve.perf import bench, cdpruner, data, report, results_file, timing, vidcom2
 from tokensieve.perf._vidcom2_original import eager_mask
 from tokensieve.perf.suite import FLOOR, ORIGINAL, OURS, Goal
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 
 def test_the_rival_is_the_original_algorithm():
@@ -52,18 +52,9 @@ def test_the_clock_times_each_contender_over_rotated_inputs(monkeypatch):
     assert len(set(seen)) > 1
 
 
-def test_the_gpu_flow_survives_a_rival_that_fails(monkeypatch):
-    """A rehearsal on CPU tensors, with stand-ins for the GPU's clocks."""
-
-    def graph(call, inputs):
-        if call is vidcom2.SUITE.reference:
-            raise torch.OutOfMemoryError("no room\nfor the graph")
-        return {"median_us": 1.0 if call is vidcom2.SUITE.op else 3.0}
-
-    workload = dataclasses.replace(
-        vidcom2.SUITE.workloads[1], make=lambda _: (bunny(2, 8, 16), 0.5)
-    )
-    monkeypatch.setattr(vidcom2, "SUITE", dataclasses.replace(vidcom2.SUITE, workloads=[workload]))
+def rehearse(monkeypatch, module, workload, graph):
+    """The GPU's flow on CPU tensors, with stand-ins for the GPU's clocks."""
+    monkeypatch.setattr(module, "SUITE", dataclasses.replace(module.SUITE, workloads=[workload]))
     monkeypatch.setattr(torch, "compile", lambda call, **_: lambda *arguments: call(*arguments))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100 rehearsal")
     for name, stand_in in {
@@ -75,12 +66,37 @@ def test_the_gpu_flow_survives_a_rival_that_fails(monkeypatch):
         "rotation": lambda arguments, *_: [arguments],
     }.items():
         monkeypatch.setattr(timing, name, stand_in)
+    return bench.run(module.__name__.rpartition(".")[2], GPU, print)
 
-    gpu = torch.device("cuda")
-    result = bench.run("vidcom2", gpu, print)
+
+def test_the_gpu_flow_survives_a_rival_that_fails(monkeypatch):
+    def graph(call, inputs):
+        if call is vidcom2.SUITE.reference:
+            raise torch.OutOfMemoryError("no room\nfor the graph")
+        return {"median_us": 1.0 if call is vidcom2.SUITE.op else 3.0}
+
+    workload = dataclasses.replace(
+        vidcom2.SUITE.workloads[1], make=lambda _: (bunny(2, 8, 16), 0.5)
+    )
+    result = rehearse(monkeypatch, vidcom2, workload, graph)
     (measured,) = result["workloads"]
     assert measured["timings"]["reference"] == {"error": "OutOfMemoryError: no room"}
     assert set(measured["timings"][ORIGINAL]) == {"eager", "peak_bytes"}
     assert (measured["goals"][1]["measured"], measured["goals"][1]["verdict"]) == (3, "met")
-    text = report.render({**results_file.new("bench", gpu), "algorithms": {"vidcom2": result}})
+    text = report.render({**results_file.new("bench", GPU), "algorithms": {"vidcom2": result}})
     assert all(part in text for part in ("Graph replay", "2.00 kB", "no room", "3.00×"))
+
+
+def test_an_original_with_no_sync_is_a_rival_in_a_graph(monkeypatch):
+    def graph(call, inputs):
+        return {"median_us": 1.0 if call is cdpruner.SUITE.op else 5.0}
+
+    tokens, text = astronaut(20, 16)
+    large = next(workload for workload in cdpruner.SUITE.workloads if len(workload.goals) == 3)
+    workload = dataclasses.replace(large, make=lambda _: (tokens[None], text, 4))
+    (measured,) = rehearse(monkeypatch, cdpruner, workload, graph)["workloads"]
+    timed = {
+        name for name, modes in measured["timings"].items() if {"eager", "graph"} <= set(modes)
+    }
+    assert timed == {OURS, ORIGINAL, "reference"}  # torch.compile would unroll 1,024 steps.
+    assert (measured["goals"][1]["measured"], measured["goals"][1]["verdict"]) == (5, "missed")
