@@ -35,13 +35,13 @@ def weights_for(weight: float, weighting: str) -> Weights:
 @Tunable
 def direction_config(gpu: Gpu, dtype: torch.dtype, rows: int, channels: int) -> Config:
     slabs = 1 if rows <= 64 else 8  # Each slab is one more vector for every token to read.
-    return {"SLABS": slabs, "BLOCK_M": 8, "BLOCK_D": min(channels, 1024), "num_warps": 8}
+    return {"SLABS": slabs, "BLOCK_M": 16, "BLOCK_D": min(channels, 512), "num_warps": 8}
 
 
 @Tunable
 def cosines_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
-    width = min(max(channels, 64), 1024)
-    return {"BLOCK_N": 4096 // width, "BLOCK_D": width, "STAGES": 3, "num_warps": 4}
+    width = min(max(channels, 64), 512)
+    return {"BLOCK_N": 2048 // width, "BLOCK_D": width, "STAGES": 4, "num_warps": 4}
 
 
 @Tunable
