@@ -40,9 +40,8 @@ def select(
     split: bool,
 ) -> Picks:
     """Pick `[B, keep]` of `[B, N, D]`. A `[B, N]` `relevance` replaces `text` and `negate`."""
-    return select_with(
-        _greedy.greedy, tokens, text, keep, relevance, relevance_weight, weighting, negate, split
-    )
+    options = (relevance, relevance_weight, weighting, negate, split)
+    return select_with(_greedy.greedy, tokens, text, keep, *options, find_copies=True)
 
 
 def select_ragged(
@@ -89,16 +88,17 @@ def select_with(
     weighting: str = "blend",
     negate: bool = False,
     split: bool = False,
+    *,
+    find_copies: bool = False,
 ) -> Picks:
-    """`select`, with a choice of the loop that picks."""
-    may_sync = greedy is not _greedy.plain
+    """`select`, with a choice of the loop that picks. `find_copies` syncs."""
     direction = _direction(text if relevance is None else None, tokens, negate)
     order = tokens.new_empty((len(tokens), keep), dtype=torch.int64)
     with _no_autocast(tokens):
         for part, places in parts(tokens.shape[1], keep, split):
             given = [None] * len(tokens) if relevance is None else relevance[:, part]
             kernels = (
-                token_kernel(item, r, relevance_weight, weighting, direction, may_sync)
+                token_kernel(item, r, relevance_weight, weighting, direction, find_copies)
                 for item, r in zip(tokens[:, part], given, strict=True)
             )
             order[:, places] = part.start + greedy(kernels, places.stop - places.start)

@@ -46,6 +46,12 @@ def detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
+def empty_scores(tokens: Tensor) -> Tensor:
+    """`[..., D]` -> uninitialised `[...]`, in the dtype that the ops compute in."""
+    dtype = torch.promote_types(tokens.dtype, torch.float32)
+    return tokens.new_empty(tokens.shape[:-1], dtype=dtype)
+
+
 @functools.cache
 def _implementation(package: str, algorithm: str, function: str) -> Any:
     """Imported on first use, so that `import tokensieve` does not import Triton."""

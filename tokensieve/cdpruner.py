@@ -156,7 +156,7 @@ def relevance(
     _check_tokens("tokens", tokens, "[..., N, D]", backend)
     text = _checked_text(text, tokens, backend)
     if tokens.numel() == 0:
-        return _empty_relevance(tokens)
+        return _ops.empty_scores(tokens)
     items = _ops.detached(tokens).reshape(-1, *tokens.shape[-2:])
     scaled: Tensor = _relevance(items, text, negate, backend)
     return scaled.view(tokens.shape[:-1])
@@ -286,11 +286,6 @@ def _checked_relevance(name: str, r: Any, tokens: Tensor, backend: str) -> Tenso
     return _ops.detached(r)
 
 
-def _empty_relevance(tokens: Tensor) -> Tensor:
-    dtype = torch.promote_types(tokens.dtype, torch.float32)
-    return tokens.new_empty(tokens.shape[:-1], dtype=dtype)
-
-
 def _empty_picks(tokens: Tensor, *shape: int) -> Picks:
     return Picks(*(tokens.new_empty(shape, dtype=torch.int64) for _ in Picks._fields))
 
@@ -322,7 +317,7 @@ def _select_ragged(
     "cdpruner", "relevance(Tensor tokens, Tensor? text, bool negate, str backend) -> Tensor"
 )
 def _relevance(tokens: Tensor, *_: Any) -> Tensor:
-    return _empty_relevance(tokens)
+    return _ops.empty_scores(tokens)
 
 
 @_ops.register("cdpruner", "greedy_map(Tensor kernel, SymInt keep, str backend) -> Tensor")

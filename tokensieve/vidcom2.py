@@ -106,7 +106,7 @@ def gaussian_similarity(
     _check_tokens("tokens", tokens, "[T, P, D]", backend)
     _validate.indices("channels", channels, "[C]", tokens.device)
     if tokens.numel() == 0:
-        return _empty_similarity(tokens), _empty_similarity(tokens)
+        return _ops.empty_scores(tokens), _ops.empty_scores(tokens)
     to_video, to_frame = _gaussian_similarity(_ops.detached(tokens), channels, backend)
     return to_video, to_frame
 
@@ -178,11 +178,6 @@ def _check_tokens(name: str, tokens: Tensor, layout: str, backend: str) -> None:
         raise ValueError(f"{name} may hold {_MAX_TOKENS:,} tokens, got shape {list(tokens.shape)}")
 
 
-def _empty_similarity(tokens: Tensor) -> Tensor:
-    dtype = torch.promote_types(tokens.dtype, torch.float32)
-    return tokens.new_empty(tokens.shape[:2], dtype=dtype)
-
-
 @_ops.register("vidcom2", "select(Tensor tokens, float q, str backend) -> (Tensor, Tensor, Tensor)")
 def _select(tokens: Tensor, q: float, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     frames, per_frame, _ = tokens.shape
@@ -205,4 +200,4 @@ def _low_variance_channels(tokens: Tensor, count: int, backend: str) -> Tensor:
     "gaussian_similarity(Tensor tokens, Tensor channels, str backend) -> (Tensor, Tensor)",
 )
 def _gaussian_similarity(tokens: Tensor, channels: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    return _empty_similarity(tokens), _empty_similarity(tokens)
+    return _ops.empty_scores(tokens), _ops.empty_scores(tokens)
