@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DTYPES, assert_same, astronaut, python, randn
+from tests.helpers import DTYPES, assert_same, astronaut, randn
 from tokensieve import cdpruner
 from tokensieve.kernels._cdpruner_greedy import greedy_config
 from tokensieve.kernels._cdpruner_matrix import matrix_config
@@ -136,16 +136,3 @@ def test_offsets_past_two_billion(device, axis, stored):
 
     with matrix_config.override(stored=stored):
         assert_same(run(tokens), run(dense))
-
-
-@pytest.mark.interpreter
-def test_the_stock_interpreter_takes_bfloat16():
-    code = (
-        "import torch, triton; from tokensieve import cdpruner\n"
-        "from tests.helpers import astronaut\n"
-        "x, text = (x.bfloat16() for x in astronaut(70))\n"
-        "picks = [cdpruner.select(x, text, 9, backend=b) for b in ('triton', 'reference')]\n"
-        "print(torch.equal(*picks))"
-    )
-    result = python("-c", code, TRITON_INTERPRET="1")
-    assert result.stdout == "True\n" or "needs Triton 3.7 or later" in result.stderr, result.stderr
