@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,14 @@ def best_device() -> torch.device:
 def require_triton() -> None:
     if importlib.util.find_spec("triton") is None:
         raise CommandError("the kernels need the triton package, which is published for Linux")
+
+
+def require_extra(command: str, modules: Sequence[str]) -> None:
+    """Each command that needs an extra has the name of that extra."""
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise CommandError(
+            f'{command} needs {", ".join(missing)}: run pip install ".[{command}]" in the checkout'
+        )
 
 
 def prepare_triton(device: torch.device) -> None:

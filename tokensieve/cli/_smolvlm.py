@@ -1,9 +1,7 @@
-"""SmolVLM2, split at the point where its visual tokens can be pruned."""
+"""Load SmolVLM2, and ask it about a photo or a clip."""
 
 import os
 import statistics
-import time
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,61 +15,29 @@ from transformers.video_utils import VideoMetadata
 
 from tokensieve.cli._common import CommandError, say
 from tokensieve.cli._video import Clip
-from tokensieve.perf.timing import synchronize
+from tokensieve.integrations.transformers import _families
+from tokensieve.perf.quality import prefill_seconds
 
 MAX_NEW_TOKENS = 128
-OLDEST_TRANSFORMERS = (5, 27)
 
 
-@dataclass(frozen=True)
-class Prompt:
-    """L tokens, of which N stand for the photo or video."""
-
-    ids: Tensor
-    """`[L]`."""
-    positions: Tensor
-    """`[L]`. Pruning keeps the original ones: the model reads a patch's place from them."""
-    is_visual: Tensor
-    """`[L]` bool."""
-    visual: Tensor
-    """`[N, D]`."""
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def keep(self, mask: Tensor) -> "Prompt":
-        """The prompt without the visual tokens that are false in `mask`."""
-        stays = (~self.is_visual).masked_scatter(self.is_visual, mask)
-        visual = self.visual[mask.flatten()]
-        return Prompt(self.ids[stays], self.positions[stays], self.is_visual[stays], visual)
-
-    def model_inputs(self) -> dict[str, Any]:
-        encoded = BaseModelOutputWithPooling(pooler_output=[self.visual])
-        return {
-            "input_ids": self.ids[None],
-            "position_ids": self.positions[None],
-            "attention_mask": torch.ones_like(self.ids)[None],
-            "mm_encoder_outputs": {"image": encoded},
-        }
-
-
-class Encoding(NamedTuple):
-    prompt: Prompt
+class Question(NamedTuple):
+    inputs: dict[str, Any]
+    """The processor's output, with the vision encoder's in place of the pixels."""
     tokens: Tensor
     """`[T, P, D]`: a video's frames, or a photo's tiles row by row and then its global view."""
-    text: Tensor
-    """`[M, D]`: the input embeddings of the prompt's tokens outside the vision regions."""
+    is_visual: Tensor
+    """`[1, L]` bool."""
     columns: int
     """The tiles in a row. 0 for a video, and for a photo that the processor does not split."""
 
 
 class SmolVLM:
     def __init__(self, name: str, device: torch.device) -> None:
-        if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
-            needed = ".".join(map(str, OLDEST_TRANSFORMERS))
-            raise CommandError(
-                f"prune needs transformers {needed} or later, got {transformers.__version__}"
-            )
+        try:
+            _families.require_version("smolvlm")
+        except RuntimeError as error:
+            raise CommandError(str(error)) from error
         if name.startswith((".", os.sep)) and not os.path.isdir(name):
             raise CommandError(f"cannot load {name}: no such folder")
         transformers.logging.set_verbosity_error()
@@ -88,62 +54,46 @@ class SmolVLM:
         self.model, self.device = model.to(device).eval(), device
 
     @torch.inference_mode()
-    def encode(self, media: Clip | Image.Image, question: str) -> Encoding:
+    def ask(
+        self, media: Clip | Image.Image, question: str, tokens: Tensor | None = None
+    ) -> Question:
+        """`tokens` are those of an earlier question about the same media, if there was one."""
         photo = isinstance(media, Image.Image)
         part, remedy = ("tile", "shorten --ask") if photo else ("frame", "lower --frames")
         if isinstance(media, Clip):
             self._require_room(len(media.frames) * self.processor.image_seq_len, remedy)
-        inputs = self._process(media, question).to(self.device)
-        ids = inputs["input_ids"][0]
-        self._require_room(len(ids), remedy)
+        inputs = dict(self._process(media, question).to(self.device))
+        ids = inputs["input_ids"]
+        self._require_room(ids.shape[1], remedy)
 
-        parts, count = [], inputs["pixel_values"].shape[1]
-        for index in range(count):
-            say(f"Encoding {part} {index + 1} of {count}")
-            pixels = (
-                inputs[k][:, index : index + 1] for k in ("pixel_values", "pixel_attention_mask")
-            )
-            parts.append(self.model.get_image_features(*pixels).pooler_output[0])
-        tokens = torch.stack(parts)
-        positions = torch.arange(len(ids), device=self.device)
+        pixels = inputs.pop("pixel_values"), inputs.pop("pixel_attention_mask")
+        if tokens is None:
+            tokens = self._encode(*pixels, part)
+        inputs["mm_encoder_outputs"] = {"image": BaseModelOutputWithPooling(pooler_output=tokens)}
         is_visual = ids == self.model.config.image_token_id
-        prompt = Prompt(ids, positions, is_visual, tokens.flatten(0, 1))
-
-        in_vision = self._vision_regions(prompt, photo)
-        text = self.model.get_input_embeddings()(ids[~in_vision])
         # The processor tells how it tiled the photo only through the markers in the prompt.
-        columns = self.processor.decode(ids[in_vision]).count("<row_1_col_")
-        return Encoding(prompt, tokens, text, columns)
+        media_end = int(is_visual[0].nonzero()[-1])
+        columns = self.processor.decode(ids[0, :media_end]).count("<row_1_col_")
+        return Question(inputs, tokens, is_visual, columns)
 
-    @torch.inference_mode()
-    def prefill_seconds(self, prompt: Prompt) -> float:
+    def prefill_seconds(self, inputs: dict[str, Any]) -> float:
         """The median of three passes of the language model, after one to warm up."""
-        seconds = []
-        for _ in range(4):
-            start = time.perf_counter()
-            self.model(**prompt.model_inputs(), logits_to_keep=1)
-            synchronize(self.device)
-            seconds.append(time.perf_counter() - start)
-        return statistics.median(seconds[1:])
+        return statistics.median([prefill_seconds(self.model, inputs) for _ in range(4)][1:])
 
     @torch.inference_mode()
-    def answer(self, prompt: Prompt) -> str:
-        output = self.model.generate(
-            **prompt.model_inputs(), max_new_tokens=MAX_NEW_TOKENS, do_sample=False
-        )
-        new = output[0, len(prompt) :]
+    def answer(self, inputs: dict[str, Any]) -> str:
+        output = self.model.generate(**inputs, max_new_tokens=MAX_NEW_TOKENS, do_sample=False)
+        new = output[0, inputs["input_ids"].shape[1] :]
         text = str(self.processor.decode(new, skip_special_tokens=True)).strip()
         return f"{text} [cut at {MAX_NEW_TOKENS} tokens]" if len(new) == MAX_NEW_TOKENS else text
 
-    def _vision_regions(self, prompt: Prompt, photo: bool) -> Tensor:
-        """`[L]` bool: the photo or each frame, from its opening marker to its closing one."""
-        marker = self.processor.tokenizer.convert_tokens_to_ids(self.processor.fake_image_token)
-        end = int(prompt.positions[prompt.is_visual][-1]) + 2  # The question may quote a marker.
-        markers = (prompt.ids[:end] == marker).nonzero().flatten()
-        inside = torch.zeros_like(prompt.is_visual)
-        for first, last in (markers[[0, -1]] if photo else markers).view(-1, 2).tolist():
-            inside[first : last + 1] = True
-        return inside
+    def _encode(self, pixels: Tensor, masks: Tensor, part: str) -> Tensor:
+        """One tile or frame at a time, since on a CPU each takes about a second."""
+        views, parts = list(zip(pixels.split(1, 1), masks.split(1, 1), strict=True)), []
+        for number, view in enumerate(views, start=1):
+            say(f"Encoding {part} {number} of {len(views)}")
+            parts.append(self.model.get_image_features(*view).pooler_output[0])
+        return torch.stack(parts)
 
     def _require_room(self, tokens: int, remedy: str) -> None:
         room = self.model.config.text_config.max_position_embeddings - MAX_NEW_TOKENS

@@ -1,13 +1,13 @@
 """Prune the tokens of a photo or video, and have SmolVLM2 answer a question from the rest."""
 
 import argparse
-import importlib.util
 from contextlib import nullcontext
 from pathlib import Path
 
 from tokensieve import _ops
-from tokensieve.cli import _common, _methods
+from tokensieve.cli import _common
 from tokensieve.cli._common import CommandError, say
+from tokensieve.integrations.transformers import _methods, prune_inputs
 from tokensieve.perf.check import kernels_on
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ask", required=True, metavar="QUESTION", help="what to ask about it")
     add(
         "--method",
-        choices=_methods.NAMES,
+        choices=tuple(_methods.OPTIONS),
         default="vidcom2",
         help="cdpruner also weighs each token against the question (default: %(default)s)",
     )
@@ -59,28 +59,28 @@ def run(arguments: argparse.Namespace) -> int:
     from tokensieve.cli._smolvlm import SmolVLM  # After Triton's mode is set: it imports Triton.
 
     model = SmolVLM(arguments.model, device)
-    whole, tokens, text, columns = model.encode(media, arguments.ask)
+    question = model.ask(media, arguments.ask)
 
     say(f"Pruning with {'the Triton kernels' if triton else 'the reference'}")
+    whole = prune_inputs(model.model, question.inputs, method="vidcom2", q=0, backend="reference")
+    settings = {name: getattr(arguments, name) for name in ("method", "q", "backend")}
     with kernels_on(device) if triton else nullcontext():
-        mask = _methods.keep_mask(
-            arguments.method, tokens, text, arguments.q, photo=photo, backend=arguments.backend
-        )
-    pruned = whole.keep(mask)
+        pruned = prune_inputs(model.model, question.inputs, **settings)
+    mask = pruned.kept[question.is_visual].view(question.tokens.shape[:2])
 
     say("Timing the prefill, and answering")
-    before, after = (model.prefill_seconds(prompt) * 1e3 for prompt in (whole, pruned))
+    before, after = (model.prefill_seconds(inputs) * 1e3 for inputs in (whole, pruned))
     counts = " ".join(map(str, mask.sum(1).tolist()))
-    print(f"{'Image' if photo else 'Video'} tokens:  {mask.numel():,} -> {len(pruned.visual):,}")
+    print(f"{'Image' if photo else 'Video'} tokens:  {mask.numel():,} -> {int(mask.sum()):,}")
     print(f"Kept by tile:  {counts} (global view last)" if photo else f"Kept by frame: {counts}")
-    print(f"Prompt tokens: {len(whole):,} -> {len(pruned):,}")
+    print(f"Prompt tokens: {pruned.kept.numel():,} -> {int(pruned.kept.sum()):,}")
     print(f"Prefill:       {before:,.0f} ms -> {after:,.0f} ms (language model only, on {device})")
     print(f"Answer:        {model.answer(pruned)}")
     if arguments.picture:
         if isinstance(media, _video.Clip):
             sheet = _picture.draw_clip(media, mask)
         else:
-            sheet = _picture.draw_photo(media, mask, columns)
+            sheet = _picture.draw_photo(media, mask, question.columns)
         _picture.save(sheet, arguments.picture)
         print(f"Picture:       {arguments.picture}")
     return 0
@@ -95,11 +95,7 @@ def _validate(arguments: argparse.Namespace) -> None:
         raise CommandError("--ask must not be empty")
     if arguments.ask.encode(errors="replace").decode() != arguments.ask:
         raise CommandError("--ask is not valid UTF-8")
-    missing = [name for name in EXTRA_MODULES if importlib.util.find_spec(name) is None]
-    if missing:
-        raise CommandError(
-            f'prune needs {", ".join(missing)}: run pip install ".[prune]" in the checkout'
-        )
+    _common.require_extra("prune", EXTRA_MODULES)
     _common.require_writable(arguments.picture)
     if arguments.picture and arguments.picture.resolve() == arguments.input.resolve():
         raise CommandError(f"--picture would overwrite the input, {arguments.input}")
