@@ -296,4 +296,4 @@ def test_without_diffusers_the_error_names_the_extra():
     program = (
         "import sys; sys.modules['diffusers'] = None; import tokensieve.integrations.diffusers"
     )
-    assert "pip install 'tokensieve[diffusers]'" in python("-c", program).stderr
+    assert 'pip install ".[diffusers]"' in python("-c", program).stderr

@@ -60,7 +60,7 @@ def _require_plottable(path: Path | None) -> None:
     if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CommandError(f"--plot must end in .png, .svg or .pdf, got {path}")
     if path and importlib.util.find_spec("matplotlib") is None:
-        raise CommandError("--plot needs matplotlib: pip install 'tokensieve[plot]'")
+        raise CommandError('--plot needs matplotlib: pip install ".[plot]"')
 
 
 def _baseline(path: Path, results: Json, algorithms: list[str]) -> Json:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
+from tokensieve.integrations._modules import unwrapped
 from tokensieve.integrations._step_clock import StepClock
 from tokensieve.step_cache import Calibrator, MagCache, TeaCache
 
@@ -15,7 +16,7 @@ try:
     from diffusers.hooks.hooks import BaseState, CacheContext, HookRegistry, ModelHook, StateManager
 except ImportError as error:
     raise ImportError(
-        f"step caches need diffusers 0.43 or later: pip install 'tokensieve[diffusers]' ({error})"
+        f'step caches need diffusers 0.43 or later: pip install ".[diffusers]" ({error})'
     ) from error
 
 __all__ = ["disable_step_cache", "enable_step_cache"]
@@ -49,7 +50,7 @@ def enable_step_cache(transformer: nn.Module, cache: MagCache | TeaCache | Calib
         >>> cache = MagCache(KANDINSKY6_PRO_RATIOS, num_steps=50)
         >>> enable_step_cache(pipeline.transformer, cache)  # doctest: +SKIP
     """
-    model = _unwrapped(transformer)
+    model = unwrapped("transformer", transformer)
     family = _family_of(model)
     if not isinstance(cache, MagCache | TeaCache | Calibrator):
         raise TypeError(
@@ -64,7 +65,7 @@ def enable_step_cache(transformer: nn.Module, cache: MagCache | TeaCache | Calib
 
 def disable_step_cache(transformer: nn.Module) -> None:
     """Undo `enable_step_cache`, and free the cache's tensors. Without one, it does nothing."""
-    model = _unwrapped(transformer)
+    model = unwrapped("transformer", transformer)
     if hasattr(model, _NAME):
         getattr(model, _NAME).detach(model)
         delattr(model, _NAME)
@@ -74,15 +75,6 @@ def disable_step_cache(transformer: nn.Module) -> None:
 def _refuse_a_second_cache(model: Any) -> None:
     if model.is_cache_enabled:
         raise ValueError("the transformer has one of diffusers' caches: call disable_cache() first")
-
-
-def _unwrapped(transformer: nn.Module) -> Any:
-    if not isinstance(transformer, nn.Module):
-        raise TypeError(
-            f"transformer must be a module such as pipeline.transformer, "
-            f"got {type(transformer).__name__}"
-        )
-    return getattr(transformer, "_orig_mod", transformer)  # Inside `torch.compile`'s wrapper.
 
 
 def _family_of(model: Any) -> _Family:
