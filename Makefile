@@ -46,11 +46,11 @@ lint: $(READY)
 	$(BIN)/mypy
 
 docs: $(READY)
-	$(BIN)/python -m tokensieve.perf.report docs/performance.md $(wildcard perf/results/*.json)
+	$(BIN)/python -m tokensieve.perf.pages docs
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[prune,diffusers,plot,dev]"
+	$(BIN)/pip install --quiet --editable ".[quality,diffusers,omnivoice,plot,dev]"
 	touch $@
 
 $(OTHER_TRITON): | $(READY)

@@ -1,23 +1,15 @@
-"""Markdown tables from bench results, for the terminal and for the docs.
+"""Markdown tables from the results of `check` and `bench`, for the terminal and the docs."""
 
-`python -m tokensieve.perf.report PAGE RESULTS...` rewrites PAGE from `MARKER` on, and
-puts a plot of each file beside it.
-"""
-
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
-from tokensieve import _files
 from tokensieve.perf import results_file
 from tokensieve.perf.check import Outcome
 from tokensieve.perf.compare import Change
 
-MARKER = "<!-- `make docs` generates the rest of this page from perf/results. -->"
 UNKNOWN = "not measured"
 
 Json = dict[str, Any]
@@ -38,14 +30,6 @@ def render(results: Json) -> str:
         if "static" in result:
             parts += _static(result["static"], result["workloads"])
     return "\n\n".join(parts)
-
-
-def updated_page(page: str, files: Sequence[Path]) -> str:
-    sections = [
-        f"![Time against size]({_plot_name(file)})\n\n{render(_load(file))}"
-        for file in sorted(files)
-    ]
-    return "\n\n".join([page[: page.index(MARKER)] + MARKER, *sections]) + "\n"
 
 
 def outcomes(results: Sequence[Outcome]) -> str:
@@ -152,14 +136,6 @@ def _launch(launch: Json, workload: str) -> list[object]:
     ]
 
 
-def _load(file: Path) -> Json:
-    return results_file.load(file, "tokensieve.bench")
-
-
-def _plot_name(file: Path) -> str:
-    return f"performance-{file.stem}.png"
-
-
 def _time(timing: Json | None) -> str:
     if timing is None:
         return ""
@@ -175,12 +151,3 @@ def _size(size: int) -> str:
         if size >= scale:
             return f"{size / scale:.2f} {unit}"
     return f"{size} B"
-
-
-if __name__ == "__main__":
-    from tokensieve.perf import plot
-
-    target, *sources = map(Path, sys.argv[1:])
-    _files.write(target, updated_page(target.read_text("utf-8"), sources).encode())
-    for source in sources:
-        _files.write(target.with_name(_plot_name(source)), plot.render(_load(source), "png"))

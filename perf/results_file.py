@@ -12,7 +12,7 @@ import torch
 
 import tokensieve
 
-VERSIONS = {"check": 1, "bench": 1}
+VERSIONS = {"check": 1, "bench": 1, "quality": 1}
 FOLDER = Path(__file__).parent / "results"
 
 

@@ -12,7 +12,7 @@ from tests.helpers import ROOT, python
 from tokensieve.autotune import Gpu, store
 from tokensieve.cli import main
 from tokensieve.kernels._ref2va_pixels import pixels_config
-from tokensieve.perf import report, results_file, suite
+from tokensieve.perf import pages, results_file, suite
 from tokensieve.perf.gpu_report import stages, units
 from tokensieve.perf.gpu_report.ledger import Ledger, save
 from tokensieve.perf.gpu_report.units import Machine, Unit
@@ -56,7 +56,7 @@ def test_a_rehearsal_runs_every_stage_with_no_extra_and_is_never_a_result(tmp_pa
 
     assert main(["bench", "--compare", str(folder / "bench.json")]) == 2
     with pytest.raises(ValueError, match=r"tokensieve\.rehearsal"):
-        report.updated_page(report.MARKER, [folder / "bench.json"])
+        pages.bench_section(folder / "bench.json")
     assert main(["gpu-report", "--save", str(folder)]) == 2
     assert capsys.readouterr().err.count("got ['tokensieve.rehearsal', 1]") == 2
 
@@ -119,7 +119,7 @@ def test_only_a_checked_report_is_saved_and_it_lists_every_goal(tmp_path, monkey
     ledger.record(Unit("bench", "ref2va", second), {"error": "OutOfMemoryError: no room"})
     times, table = save(*folders)
     assert (times.name, store._read(table)) == ("some-gpu.json", [current])
-    page = report.updated_page(report.MARKER, [times])
+    page = pages.bench_section(times)
     assert (page.count("not measured"), "no room" in page) == (2, True)
     assert Ledger(tmp_path, {**ENVIRONMENT, "triton": "9.0"}, rehearsal=False).done == {}
 

@@ -1,0 +1,87 @@
+"""Measure what each pruning method costs in SmolVLM2's answers, on real photos and a clip."""
+
+import argparse
+import importlib.resources
+import time
+from pathlib import Path
+
+from tokensieve.cli import _common, prune
+from tokensieve.cli._common import CommandError, say
+from tokensieve.perf import data, quality, quality_tables, results_file
+from tokensieve.perf.timing import synchronize
+
+CLIP, FRAMES = "bunny.mp4", 16
+DESCRIBE = "Describe this image in detail."
+# The photos come with scikit-image. docs/quality.md has the credits.
+QUESTIONS = {
+    "astronaut.png": ("What is the person wearing?", DESCRIBE),
+    CLIP: (
+        "What animal is this?",
+        "Describe this video in detail.",
+        "What happens in this video?",
+        "Describe the landscape.",
+        "What is the animal doing at the end?",
+        "What colours stand out?",
+    ),
+    "camera.png": ("What is the man doing?", DESCRIBE),
+    "chelsea.png": ("What colour are the animal's eyes?", DESCRIBE),
+    "clock_motion.png": ("What object is this?", DESCRIBE),
+    "coffee.png": ("Where is the spoon?", DESCRIBE),
+    "coins.png": ("How are the objects arranged?", DESCRIBE),
+    "hubble_deep_field.jpg": ("What are the bright objects?", DESCRIBE),
+    "rocket.jpg": ("What time of day is it, and how can you tell?", DESCRIBE),
+    "text.png": ("What is written here?", DESCRIBE),
+}
+PAIRS = [(name, question) for name, questions in QUESTIONS.items() for question in questions]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--pairs", type=int, default=len(PAIRS), metavar="N", help="only the first N questions")
+    add("--model", default=prune.DEFAULT_MODEL, help="a SmolVLM2 name or folder")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not 1 <= arguments.pairs <= len(PAIRS):
+        raise CommandError(f"--pairs must be from 1 to {len(PAIRS)}, got {arguments.pairs}")
+    _common.require_extra("quality", (*prune.EXTRA_MODULES, "skimage"))
+    _common.require_writable(arguments.json)
+    device = _common.best_device()
+    if device.type == "cuda":
+        _common.prepare_triton(device)
+    say(f"Loading {arguments.model}")
+    import transformers
+
+    from tokensieve.cli import _photo, _smolvlm, _video
+
+    model = _smolvlm.SmolVLM(arguments.model, device)
+    results = results_file.new("quality", device)
+    results |= {"model": arguments.model, "transformers": transformers.__version__, "pairs": []}
+    photos, encoded = Path(str(importlib.resources.files("skimage"))) / "data", {}
+    for index, (name, text) in enumerate(PAIRS[: arguments.pairs]):
+        say(f"Question {index + 1} of {arguments.pairs}, on {name}: {text}")
+        if name not in encoded:
+            path = (data.FOLDER if name == CLIP else photos) / name
+            media = _photo.read(path) or _video.read(path, FRAMES)
+            start = time.perf_counter()
+            tokens = model.ask(media, text).tokens
+            synchronize(device)
+            encoded[name] = media, tokens, round((time.perf_counter() - start) * 1e3, 3)
+        media, tokens, encoder_ms = encoded[name]
+        pair = quality.measure(model.model, model.ask(media, text, tokens).inputs, seed=index)
+        ids = pair.pop("answer_ids")
+        results["pairs"].append(
+            {
+                "media": name,
+                "is_video": name == CLIP,
+                "question": text,
+                "answer": model.processor.decode(ids, skip_special_tokens=True).strip(),
+                "answer_tokens": len(ids),
+                "encoder_ms": encoder_ms,
+                **pair,
+            }
+        )
+    print(quality_tables.render(results))
+    _common.write_json(arguments.json, results)
+    return 0
