@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokensieve import ref2va
 from tokensieve._ops import Backend
-from tokensieve.perf.parity import ParityError, require_equal
+from tokensieve.perf.parity import ParityError, require_equal, require_form
 from tokensieve.reference import ref2va as reference
 
 TOLERANCE = 1e-5
@@ -71,7 +71,7 @@ def verify_visual(
     actual = ref2va.visual_anchor(
         moments, mean, std, patch_size=patch_size, clean_time=clean_time, seed=seed, backend=backend
     )
-    _require_form(actual, low)
+    require_form("anchor", actual, low.shape, torch.float32)
     nearest = actual.double().clamp(low, high).where(~actual.isnan(), low)
     if wrong := int(_differs(actual, nearest).sum()):
         raise ParityError(f"anchor: {wrong} of {actual.numel()} values are off")
@@ -86,7 +86,7 @@ def require_anchor(actual: Tensor, expected: Tensor, mean: Tensor, std: Tensor) 
 
     Returns how many are.
     """
-    _require_form(actual, expected)
+    require_form("anchor", actual, expected.shape, torch.float32)
     mean, std = (x.double().repeat_interleave(expected.shape[1] // len(x)) for x in (mean, std))
     latent = (expected * std + mean).abs() * 1.01  # Generously, as the blend has moved it.
     ulp = 2 ** (latent.clamp(min=2**-14).log2().floor() - 10)
@@ -96,11 +96,6 @@ def require_anchor(actual: Tensor, expected: Tensor, mean: Tensor, std: Tensor) 
     if tipped.sum() > max(TIPPED_SHARE * tipped.numel(), 1):
         raise ParityError(f"anchor: {int(tipped.sum())} of {tipped.numel()} roundings are tipped")
     return int(tipped.sum())
-
-
-def _require_form(actual: Tensor, expected: Tensor) -> None:
-    if (actual.shape, actual.dtype) != (expected.shape, torch.float32):
-        raise ParityError(f"anchor: got {actual.dtype} {list(actual.shape)}, not {expected.shape}")
 
 
 def _differs(actual: Tensor, expected: Tensor) -> Tensor:

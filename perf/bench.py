@@ -111,8 +111,7 @@ def measure(definition: Suite, workload: Workload, meter: Meter) -> Json:
     for name, wall in meter.eager(calls, inputs, workload.reset).items():
         results[name]["eager"] = wall
     for name, call in list(calls.items()):  # Last, as a capture that fails can spoil what follows.
-        syncs = not workload.captures or (name == ORIGINAL and definition.original_syncs)
-        if meter.on_gpu and not syncs:
+        if meter.on_gpu and definition.can_capture(workload, name):
             with attempt(name):
                 results[name]["graph"] = meter.graph(call, inputs, workload.reset)
     results[FLOOR] = {"graph" if meter.on_gpu else "eager": floor}

@@ -127,17 +127,11 @@ def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
     return "2,050 items equal one alone"
 
 
-def _on_the_photo(check: Callable[[streams.Op, Tensor], str]) -> streams.Check:
-    def run(device: torch.device, backend: Backend) -> str:
-        tokens, text = _real(device)
-        return check(lambda x: [cdpruner.select(x, text, 272, backend=backend)], tokens)
-
-    return run
-
-
-def _graph_replay(op: streams.Op, tokens: Tensor) -> str:
+def _scene(device: torch.device, backend: Backend) -> streams.Scene:
     """The second input takes another number of rounds, and one graph serves both."""
-    return streams.check_graph_replay(op, tokens, tokens[:, :272].repeat(1, 4, 1))
+    tokens, text = _real(device)
+    repeats = tokens[:, :272].repeat(1, 4, 1)
+    return lambda x: [cdpruner.select(x, text, 272, backend=backend)], tokens, repeats
 
 
 def _workload(
@@ -189,7 +183,7 @@ SUITE = Suite(
         _large_case("16,384→2,048", (1, 16_384, 3584), 2048),
         _large_case("more problems than multiprocessors", (600, 200, 64), 40),
         _large_case("a still video, a few picks a round", (1, 256, 512), 300, repeats=32),
-        *streams.cases(_on_the_photo(_graph_replay), _on_the_photo(streams.check_side_stream)),
+        *streams.cases(_scene),
         Case("more than 2³¹ elements", _over_two_billion_elements, needs_gpu=True),
     ],
     workloads=[

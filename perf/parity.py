@@ -12,7 +12,7 @@ class ParityError(AssertionError):
 
 
 def require_equal(name: str, actual: Tensor, expected: Tensor) -> None:
-    _require_form(name, actual, expected.shape, expected.dtype)
+    require_form(name, actual, expected.shape, expected.dtype)
     wrong = int((actual != expected.to(actual.device)).sum())
     if wrong:
         raise ParityError(f"{name}: {wrong} of {actual.numel()} entries differ")
@@ -25,7 +25,7 @@ def require_close(
 
     Values below `least_magnitude` are given its ulps.
     """
-    _require_form(name, actual, reference.shape, reference.dtype)
+    require_form(name, actual, reference.shape, reference.dtype)
     error = (actual.double() - oracle).abs()
     epsilon, magnitude = torch.finfo(actual.dtype).eps, oracle.abs().clamp(min=least_magnitude)
     reference_error = (reference.double() - oracle).abs().max()
@@ -43,7 +43,7 @@ def require_close(
 
 def require_smallest(name: str, picks: Tensor, scores: Tensor, count: int, rtol: float) -> None:
     """`picks` are `count` ascending indices, and none passed over scores `rtol` below a pick."""
-    _require_form(name, picks, torch.Size([count]), torch.int64)
+    require_form(name, picks, torch.Size([count]), torch.int64)
     if ((picks < 0) | (picks >= len(scores))).any() or (picks.diff() <= 0).any():
         raise ParityError(f"{name}: the indices are not distinct, ascending and in range")
     if count in (0, len(scores)):
@@ -54,7 +54,7 @@ def require_smallest(name: str, picks: Tensor, scores: Tensor, count: int, rtol:
         raise ParityError(f"{name}: took a score of {worst_taken:.9g} and left {best_left:.9g}")
 
 
-def _require_form(name: str, actual: Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
+def require_form(name: str, actual: Tensor, shape: torch.Size, dtype: torch.dtype) -> None:
     if (actual.shape, actual.dtype) != (shape, dtype):
         raise ParityError(
             f"{name}: expected {dtype} {list(shape)}, got {actual.dtype} {list(actual.shape)}"

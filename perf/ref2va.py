@@ -97,22 +97,17 @@ def _all_three(x: Tensor, backend: Backend) -> list[Tensor]:
     ]
 
 
-def _graph_replay(device: torch.device, backend: Backend) -> str:
+def _scene(device: torch.device, backend: Backend) -> streams.Scene:
     """Emptying the cache after the capture must not take the graph's noise away."""
 
     def op(x: Tensor) -> list[Tensor]:
         results = _all_three(x, backend)
-        if torch.cuda.is_current_stream_capturing():
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
             empty_noise_cache()
         return results
 
     first, second = moments((2, 16, 24), (2, 16, 24), device=device)
-    return streams.check_graph_replay(op, first, second)
-
-
-def _side_stream(device: torch.device, backend: Backend) -> str:
-    (source,) = moments((2, 16, 24), device=device)
-    return streams.check_side_stream(lambda x: _all_three(x, backend), source)
+    return op, first, second
 
 
 def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
@@ -212,7 +207,7 @@ SUITE = Suite(
         _visual("visual, patch (2, 3, 3)", lambda x: x, patch_size=(2, 3, 3)),
         _visual("visual, clamped, overflowing and NaN", _extreme),
         Case("audio, three dtypes", _audio),
-        *streams.cases(_graph_replay, _side_stream),
+        *streams.cases(_scene),
         Case("more than 2³¹ elements", _over_two_billion_elements, needs_gpu=True),
     ],
     workloads=[

@@ -173,14 +173,9 @@ def _every_pass(video: Tensor, backend: Backend) -> list[Tensor]:
     return [tensor for sums, tensors in results for tensor in (*sums, *tensors)]
 
 
-def _graph_replay(device: torch.device, backend: Backend) -> str:
+def _scene(device: torch.device, backend: Backend) -> streams.Scene:
     (first,), (second,) = neighbours([(2, 500, 512)], device)
-    return streams.check_graph_replay(lambda x: _every_pass(x, backend), first, second)
-
-
-def _side_stream(device: torch.device, backend: Backend) -> str:
-    (video,), _ = neighbours([(2, 500, 512)], device)
-    return streams.check_side_stream(lambda x: _every_pass(x, backend), video)
+    return lambda x: _every_pass(x, backend), first, second
 
 
 def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
@@ -237,7 +232,7 @@ SUITE = Suite(
         _case("float16 near 5,000", [(6, 300)], lambda x: (x * 20 + 5000).half()),
         _case("zero tokens", [(6, 20)], lambda x: x.index_fill(0, x.new_ones(1).long(), 0)),
         _case("17 streams", [(2, 3)] * 17, Tensor.float),
-        *streams.cases(_graph_replay, _side_stream),
+        *streams.cases(_scene),
         Case("more than 2³¹ elements", _over_two_billion_elements, needs_gpu=True),
     ],
     workloads=[

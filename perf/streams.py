@@ -11,14 +11,21 @@ from tokensieve.perf.parity import require_equal
 from tokensieve.perf.suite import Case
 
 T = TypeVar("T")
-Check = Callable[[torch.device, Backend], str]
 Op = Callable[[Tensor], Sequence[Tensor]]
+Scene = tuple[Op, Tensor, Tensor]
+"""An op, and two inputs of one shape on which it gives different results."""
 
 
-def cases(graph_replay: Check, side_stream: Check) -> list[Case]:
+def cases(scene: Callable[[torch.device, Backend], Scene]) -> list[Case]:
     """The two cases that every suite has."""
-    checks = {"CUDA-graph replay": graph_replay, "side stream": side_stream}
-    return [Case(name, check, needs_gpu=True, streams=True) for name, check in checks.items()]
+
+    def case(name: str, check: Callable[..., str]) -> Case:
+        return Case(name, lambda *where: check(*scene(*where)), needs_gpu=True, streams=True)
+
+    return [
+        case("CUDA-graph replay", _check_graph_replay),
+        case("side stream", lambda op, first, _: _check_side_stream(op, first)),
+    ]
 
 
 def capture(call: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
@@ -35,7 +42,7 @@ def capture(call: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
     return graph, outputs
 
 
-def check_graph_replay(op: Op, first: Tensor, second: Tensor) -> str:
+def _check_graph_replay(op: Op, first: Tensor, second: Tensor) -> str:
     """A graph captured on one input must give the eager bits for whatever replaces it."""
     static = first.clone()
     graph, outputs = capture(lambda: op(static))
@@ -46,7 +53,7 @@ def check_graph_replay(op: Op, first: Tensor, second: Tensor) -> str:
     return "3 replays equal eager calls"
 
 
-def check_side_stream(op: Op, source: Tensor) -> str:
+def _check_side_stream(op: Op, source: Tensor) -> str:
     """The input arrives late on a side stream, so a launch on any other would see zeros."""
     expected = op(source)
     late = torch.zeros_like(source)

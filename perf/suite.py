@@ -98,6 +98,9 @@ class Suite:
             workloads[scaled.name] = replace(workloads.get(scaled.name, scaled), scale=scale)
         return list(workloads.values())
 
+    def can_capture(self, workload: Workload, contender: str) -> bool:
+        return workload.captures and not (contender == ORIGINAL and self.original_syncs)
+
     def named(self, name: str) -> Workload:
         return next(workload for workload in self.with_sweep() if workload.name == name)
 

@@ -117,14 +117,9 @@ def _decode(c: Tensor, u: Tensor, backend: Backend) -> tuple[Tensor]:
     return (canvas,)
 
 
-def _graph_replay(device: torch.device, backend: Backend) -> str:
+def _scene(device: torch.device, backend: Backend) -> streams.Scene:
     c, u = logits((3, *OMNIVOICE), device)
-    return streams.check_graph_replay(lambda x: _decode(x, u, backend), c, c.flip(2))
-
-
-def _side_stream(device: torch.device, backend: Backend) -> str:
-    c, u = logits((3, *OMNIVOICE), device)
-    return streams.check_side_stream(lambda x: _decode(x, u, backend), c)
+    return lambda x: _decode(x, u, backend), c, c.flip(2)
 
 
 def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
@@ -260,7 +255,7 @@ SUITE = Suite(
               mask_id=777, class_temperature=1.0),
         _case("262,144 classes, greedy", (1, 1, 2, 262_144), slow=True),
         _case("262,144 classes, sampled", (1, 1, 2, 262_144), slow=True, class_temperature=1.0),
-        *streams.cases(_graph_replay, _side_stream),
+        *streams.cases(_scene),
         Case("more than 2³¹ elements", _over_two_billion_elements, needs_gpu=True),
     ],
     workloads=[

@@ -97,16 +97,10 @@ def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
     return verify(tokens, 0.75, backend=backend, repeats=2**31 // tokens.numel() + 2)
 
 
-def _graph_replay(device: torch.device, backend: Backend) -> str:
-    op = functools.partial(vidcom2.select, q=0.75, backend=backend)
+def _scene(device: torch.device, backend: Backend) -> streams.Scene:
     clean, broken = _bunny(device), _bunny(device).flip(0)
     broken[3, 5, 7] = math.nan  # The repair is a branch on the device, so one graph serves both.
-    return streams.check_graph_replay(op, clean, broken)
-
-
-def _side_stream(device: torch.device, backend: Backend) -> str:
-    op = functools.partial(vidcom2.select, q=0.75, backend=backend)
-    return streams.check_side_stream(op, _bunny(device))
+    return functools.partial(vidcom2.select, q=0.75, backend=backend), clean, broken
 
 
 def _workload(
@@ -139,7 +133,7 @@ SUITE = Suite(
         _case("float16 near 5,000", 0.5, lambda x: x[:2, :24, :48] * 20 + 5000),
         _case("mean 1,000, spread 0.1", 0.5, lambda x: x[:2, :24, :48].float() / 50 + 1000),
         _case("20,480 channels", 0.5, lambda x: x.flatten()[:122_880].view(2, 3, -1), slow=True),
-        *streams.cases(_graph_replay, _side_stream),
+        *streams.cases(_scene),
         Case("more than 2³¹ elements", _over_two_billion_elements, needs_gpu=True),
     ],
     workloads=[

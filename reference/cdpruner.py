@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from tokensieve.reference import _greedy
+from tokensieve.reference._dtypes import wide
 from tokensieve.reference._greedy import Kernel
 
 MIN_NORM, MAX_NORM = 1e-15, 1e19
@@ -176,7 +177,7 @@ def _direction(text: Tensor | None, tokens: Tensor, negate: bool) -> Tensor | No
     """The text's mean unit vector, `[D]`. A zero or non-finite row counts as zeros."""
     if text is None or not len(text):
         return None
-    rows = text.to(torch.promote_types(tokens.dtype, torch.float32))
+    rows = text.to(wide(tokens))
     mean = (rows * _inverse_norms(rows)[:, None]).nan_to_num(0).mean(0)
     return -mean if negate else mean
 
@@ -215,7 +216,7 @@ def _usable(diagonal: Tensor) -> Tensor:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(wide(tensor))
 
 
 def _no_autocast(tensor: Tensor) -> AbstractContextManager[object]:
@@ -225,7 +226,7 @@ def _no_autocast(tensor: Tensor) -> AbstractContextManager[object]:
 def _matmul_dtype(tensor: Tensor) -> torch.dtype:
     """float32, unless the input is wider or the process has let float32 matmuls round coarsely."""
     if torch.compiler.is_compiling():
-        return torch.promote_types(tensor.dtype, torch.float32)
+        return wide(tensor)
     cpu: Any = torch.backends.mkldnn
     settings = [torch.backends.cuda.matmul] if tensor.is_cuda else [cpu.matmul, cpu.conv]
     coarse = any(setting.fp32_precision in ("tf32", "bf16") for setting in settings)

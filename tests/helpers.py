@@ -40,6 +40,16 @@ def assert_same(actual, expected):
         torch.testing.assert_close(left.cpu(), right.cpu(), rtol=0, atol=0)
 
 
+def assert_ignores_global_modes(run, device):
+    expected = run()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode(), torch.autocast(device.type):
+            assert_same(run(), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def python(*arguments, **environment):
     """Run Python as a user with no GPU would, who has not asked for the interpreter."""
     inherited = {

@@ -48,9 +48,10 @@ def on_device(name: str, value: Tensor, device: torch.device) -> None:
         )
 
 
-def channels(name: str, tokens: Tensor) -> None:
-    """The last dimension of `tokens` is a width that the kernels take."""
-    width = tokens.shape[-1]
+def tokens(name: str, value: Tensor, layout: str, backend: str) -> None:
+    """`floats` whose last dimension is a width that the kernels take."""
+    floats(name, value, layout, backend)
+    width = value.shape[-1]
     if not 1 <= width <= MAX_CHANNELS:
         raise ValueError(f"{name} must have 1 to {MAX_CHANNELS:,} channels, got {width:,}")
 

@@ -253,8 +253,7 @@ def _one_each(name: str, values: object, tokens: _Tensors) -> Sequence[Any]:
 
 
 def _check_tokens(name: str, tokens: Tensor, layout: str, backend: str) -> None:
-    _validate.floats(name, tokens, layout, backend)
-    _validate.channels(name, tokens)
+    _validate.tokens(name, tokens, layout, backend)
     _check_counts(name, tokens)
 
 

@@ -172,8 +172,7 @@ def _video_size(size: Sequence[int] | Tensor) -> list[int]:
 
 
 def _check_tokens(name: str, tokens: Tensor, layout: str, backend: str) -> None:
-    _validate.floats(name, tokens, layout, backend)
-    _validate.channels(name, tokens)
+    _validate.tokens(name, tokens, layout, backend)
     if tokens.numel() > _MAX_TOKENS * tokens.shape[-1]:
         raise ValueError(f"{name} may hold {_MAX_TOKENS:,} tokens, got shape {list(tokens.shape)}")
 

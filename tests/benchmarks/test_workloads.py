@@ -11,7 +11,6 @@ import torch
 
 from tokensieve.perf import bench, suite, timing
 from tokensieve.perf.meter import Meter
-from tokensieve.perf.suite import ORIGINAL
 
 METER = Meter(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 RUNS = [
@@ -53,5 +52,5 @@ def test_workload(benchmark, algorithm, workload, contender):
     benchmark.extra_info["floor_us"] = workload.floor_bytes / METER.bandwidth * 1e6
     if METER.on_gpu:
         benchmark.extra_info["peak_bytes"] = METER.peak_bytes(call, setup()[0])
-        if workload.captures and not (contender == ORIGINAL and definition.original_syncs):
+        if definition.can_capture(workload, contender):
             benchmark.extra_info["graph"] = METER.graph(call, inputs, workload.reset)

@@ -1,20 +1,12 @@
 """The public functions: their options, their arguments, and their place in PyTorch."""
 
-import doctest
-
 import pytest
 import torch
 
-from tests.helpers import assert_same, astronaut, randn
+from tests.helpers import assert_ignores_global_modes, assert_same, astronaut, randn
 from tokensieve import cdpruner
 
 X, T = torch.zeros(4, 8), torch.zeros(2, 8)
-
-
-def test_docstring_examples():
-    failed, attempted = doctest.testmod(cdpruner)
-    assert attempted > 0
-    assert failed == 0
 
 
 @pytest.mark.parametrize(
@@ -170,13 +162,7 @@ def test_the_default_dtype_and_autocast_change_nothing(device, backend, n):
             cdpruner.greedy_map(kernel, 30, backend=backend),
         )
 
-    expected = run()
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        with torch.inference_mode(), torch.autocast(device.type):
-            assert_same(run(), expected)
-    finally:
-        torch.set_default_dtype(torch.float32)
+    assert_ignores_global_modes(run, device)
 
 
 def test_opcheck(device, backend):

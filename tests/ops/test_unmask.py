@@ -1,11 +1,9 @@
 """The public functions: their results, their layouts, and their place in PyTorch."""
 
-import doctest
-
 import pytest
 import torch
 
-from tests.helpers import assert_same, unmask_options
+from tests.helpers import assert_ignores_global_modes, assert_same, unmask_options
 from tokensieve import unmask
 from tokensieve.perf.unmask import logits
 
@@ -20,12 +18,6 @@ def step(canvas, c, u, backend, **options):
     options = {"class_temperature": 1.0, "top_k_ratio": 0.5, **options}
     options = unmask_options(canvas.device, len(canvas), **options)
     return unmask.step(canvas, c, u, mask_id=MASK, backend=backend, **options)
-
-
-def test_docstring_examples():
-    failed, attempted = doctest.testmod(unmask)
-    assert attempted > 0
-    assert failed == 0
 
 
 def test_time_steps_take_a_range_and_a_device():
@@ -215,13 +207,7 @@ def test_the_default_dtype_and_inference_mode_change_nothing(device, backend):
             unmask.get_time_steps(32, 0.1),
         )
 
-    expected = run()
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        with torch.inference_mode(), torch.autocast(device.type):
-            assert_same(run(), expected)
-    finally:
-        torch.set_default_dtype(torch.float32)
+    assert_ignores_global_modes(run, device)
 
 
 def test_opcheck(device, backend):

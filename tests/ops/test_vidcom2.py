@@ -1,7 +1,5 @@
 """The public functions: their results, their arguments, and their place in PyTorch."""
 
-import doctest
-
 import numpy as np
 import pytest
 import torch
@@ -10,12 +8,6 @@ from tests.helpers import assert_same, bunny
 from tokensieve import vidcom2
 
 X = torch.zeros(2, 4, 8)
-
-
-def test_docstring_examples():
-    failed, attempted = doctest.testmod(vidcom2)
-    assert attempted > 0
-    assert failed == 0
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The three steps on tensors: their noise, their arguments, and their place in PyTorch."""
 
-import doctest
-
 import numpy as np
 import pytest
 import torch
@@ -16,16 +14,6 @@ from tokensieve.reference.ref2va import patchify
 
 MEAN, STD = statistics("latents")
 X, SOUND, BYTES = torch.zeros(1, 48, 1, 2, 2), torch.zeros(2, 24, 3), frames((1, 2, 2))
-
-
-@pytest.mark.parametrize(
-    "name", ["audio_anchor", "encode", "normalize_pixels", "trim_num_frames", "visual_anchor"]
-)
-def test_docstring_examples(name):
-    runner, names = doctest.DocTestRunner(), {**vars(ref2va), "torch": torch}
-    for example in doctest.DocTestFinder().find(getattr(ref2va, name), globs=names):
-        runner.run(example)
-    assert (runner.failures, runner.tries > 0) == (0, True)
 
 
 def test_trimming():

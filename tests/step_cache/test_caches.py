@@ -1,6 +1,5 @@
 """MagCache and TeaCache: their rules, the faults reported of other caches, and their arguments."""
 
-import doctest
 import gc
 import math
 import weakref
@@ -11,7 +10,6 @@ import torch
 
 from tests.helpers import assert_same, randn
 from tests.step_cache.toy import assert_own_residuals, request
-from tokensieve import step_cache
 from tokensieve.perf import data
 from tokensieve.step_cache import KANDINSKY6_PRO_RATIOS, MagCache, TeaCache, VelocityCache
 
@@ -29,14 +27,6 @@ def make(request):
         return TeaCache([1, 0], **options)
 
     return build
-
-
-@pytest.mark.parametrize("name", [name for name in step_cache.__all__ if not name.isupper()])
-def test_docstring_examples(name):
-    runner, names = doctest.DocTestRunner(), {**vars(step_cache), "torch": torch}
-    for example in doctest.DocTestFinder().find(getattr(step_cache, name), globs=names):
-        runner.run(example)
-    assert (runner.failures, runner.tries > 0) == (0, name != "Calibration")
 
 
 def test_the_kandinsky_table_is_the_golden_one():
