@@ -3,11 +3,16 @@ BIN := .venv/bin
 READY := .venv/.ready
 TRITON ?= 3.6.0
 OTHER_TRITON := .venv/triton-$(TRITON)
+TRANSFORMERS ?= 5.17.0 5.19.0
+OTHER_TRANSFORMERS := $(TRANSFORMERS:%=.venv/transformers-%)
+VLLM ?= 0.35.0
+VLLM_ENV := .venv/vllm-$(VLLM)
 # One thread a worker: with two each, they spend their time waiting for one another.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
-.PHONY: demo test test-long test-triton test-install test-candidates lint lint-workflow docs benchmark gpu-report
+.PHONY: demo test test-long test-triton test-transformers test-vllm test-install test-candidates
+.PHONY: lint lint-workflow docs benchmark gpu-report
 
 demo: $(READY)
 	$(BIN)/tokensieve prune perf/data/bunny.mp4 --ask "What animal is this?" \
@@ -23,6 +28,14 @@ test-long: $(READY)
 test-triton: $(OTHER_TRITON)
 	PYTHONPATH=$(abspath $(OTHER_TRITON)) $(PYTEST) -m "not slow and not hypothesis" \
 		--ignore tests/kernels/test_parity.py tests/kernels tests/perf/test_proof.py
+
+test-transformers: $(OTHER_TRANSFORMERS)
+	for folder in $(abspath $^); do \
+		PYTHONPATH=$$folder $(PYTEST) tests/integrations/test_transformers.py || exit; \
+	done
+
+test-vllm: $(READY) $(VLLM_ENV)/.ready
+	$(VLLM_ENV)/bin/python -m pytest tests/integrations/test_vllm.py
 
 test-install: $(READY)
 	bash .ci/test-install
@@ -55,6 +68,13 @@ $(READY): pyproject.toml
 
 $(OTHER_TRITON): | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==$(TRITON)
+
+$(OTHER_TRANSFORMERS): .venv/transformers-%: | $(READY)
+	$(BIN)/pip install --quiet --no-warn-conflicts --target $@ transformers==$*
+
+$(VLLM_ENV)/.ready: | $(READY)
+	bash .ci/install-vllm $(VLLM_ENV) $(VLLM)
+	touch $@
 
 $(ACTIONLINT): | $(READY)
 	micromamba create --quiet --yes --prefix $(abspath .venv/actionlint) --channel conda-forge actionlint

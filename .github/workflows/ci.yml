@@ -26,6 +26,16 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 
+  vllm:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-vllm
+
   gpu:
     # Set the repository variable GPU_RUNNER to a runner's label. A fork's code never runs on it.
     if: >-

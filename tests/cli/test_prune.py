@@ -1,5 +1,4 @@
 import argparse
-import math
 import re
 import sys
 
@@ -13,12 +12,12 @@ import transformers
 from PIL import ExifTags, Image
 
 from tests.cli.media import COLOURS, encoded, quarters, write_audio, write_video
-from tests.helpers import bunny, python
-from tokensieve import cdpruner, vidcom2
-from tokensieve.cli import _methods, _picture, _video, main, prune
+from tests.helpers import python
+from tokensieve.cli import _picture, _video, main, prune
 from tokensieve.cli._common import CommandError
 from tokensieve.cli._smolvlm import SmolVLM
 from tokensieve.cli.prune import DEFAULT_MODEL
+from tokensieve.integrations.transformers import prune_inputs
 from tokensieve.perf import data
 
 BUNNY = data.FOLDER / "bunny.mp4"
@@ -67,35 +66,27 @@ def test_a_rotated_photo_with_cdpruner(tmp_path, capsys):
     assert Image.open(picture).height > 2 * _picture.CELL
 
 
-@torch.inference_mode()
-def assert_pruning_equals_hiding(vlm, media, question, whole, mask):
+def assert_pruning_equals_hiding(vlm, media, words, method):
+    question = vlm.ask(media, words)
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    pruned = vlm.model.generate(**whole.keep(mask).model_inputs(), **options)
+    inputs = prune_inputs(vlm.model, question.inputs, method=method, q=0.75)
+    pruned = vlm.model.generate(**inputs, **options)
 
-    plain = vlm._process(media, question)
-    plain["attention_mask"][0, whole.is_visual] = mask.flatten().long()
-    hidden = vlm.model.generate(**plain, position_ids=whole.positions[None], **options)
+    plain = {**vlm._process(media, words), "attention_mask": inputs.kept.long()}
+    positions = torch.arange(inputs.kept.numel())[None]
+    hidden = vlm.model.generate(**plain, position_ids=positions, **options)
     torch.testing.assert_close(pruned.logits, hidden.logits, rtol=0, atol=1e-3)
-
-
-def assert_embeds(vlm, text, words):
-    ids = vlm.processor.tokenizer(words, add_special_tokens=False)["input_ids"]
-    table = vlm.model.get_input_embeddings().weight
-    assert torch.equal(text, table[[token for part in ids for token in part]])
+    return question
 
 
 @pytest.mark.model
 @pytest.mark.long
 def test_pruning_a_photo_equals_hiding_tokens_behind_the_attention_mask(vlm):
-    photo, question = Image.open(ASTRONAUT).crop((0, 80, 512, 180)), "Who is this?"
-    whole, tokens, text, columns = vlm.encode(photo, question)
-    assert (tokens.shape[:2], columns) == ((5, 64), 4)
-    assert_embeds(vlm, text, ["<|im_start|>User:", f"{question}<end_of_utterance>\nAssistant:"])
-    mask = _methods.keep_mask("cdpruner", tokens, text, 0.75, photo=True, backend="auto")
-    assert_pruning_equals_hiding(vlm, photo, question, whole, mask)
-
+    photo = Image.open(ASTRONAUT).crop((0, 80, 512, 180))
+    question = assert_pruning_equals_hiding(vlm, photo, "Is <row_1_col_5> here?", "cdpruner")
+    assert (question.tokens.shape[:2], question.columns) == ((5, 64), 4)
     with pytest.raises(CommandError, match=r"the model takes [\d,]+: shorten --ask$"):
-        vlm.encode(photo, "Why? " * 9000)
+        vlm.ask(photo, "Why? " * 9000)
 
 
 @pytest.mark.model
@@ -110,18 +101,12 @@ def test_the_processor_tiles_a_photo_as_the_picture_assumes(vlm):
 
 @pytest.mark.model
 def test_pruning_a_video_equals_hiding_tokens_behind_the_attention_mask(vlm):
-    clip, question = _video.read(BUNNY, 2), "What animal is this?"
-    whole, tokens, text, _ = vlm.encode(clip, question)
-    intro = "You are provided the following series of two frames from a 0:00:05 [H:MM:SS] video."
-    before = f"<|im_start|>User: {intro}\n\nFrame from 00:00:"
-    after = f"\n\n{question}<end_of_utterance>\nAssistant:"
-    assert_embeds(vlm, text, [before, "\nFrame from 00:05:", after])
-    assert_pruning_equals_hiding(vlm, clip, question, whole, vidcom2.select(tokens, 0.75).mask)
-
+    clip = _video.read(BUNNY, 2)
+    assert_pruning_equals_hiding(vlm, clip, "What animal is this?", "vidcom2")
     with pytest.raises(CommandError, match="must not contain <image>"):
-        vlm.encode(clip, "What is <image>?")
+        vlm.ask(clip, "What is <image>?")
     with pytest.raises(CommandError, match="lower --frames"):
-        vlm.encode(clip, "Why? " * 9000)
+        vlm.ask(clip, "Why? " * 9000)
 
 
 def test_the_picture_dims_exactly_the_pruned_patches():
@@ -163,23 +148,6 @@ def test_the_picture_puts_a_photos_tiles_back_together(size, rows, columns, show
 def test_a_photo_that_is_not_split_has_only_its_global_view():
     sheet = _picture.draw_photo(quarters(), torch.ones(1, 64, dtype=torch.bool), 0)
     assert sheet.width == _picture.CELL + 2 * _picture.GAP
-
-
-def test_cdpruner_takes_a_photo_whole_and_a_video_by_frame():
-    tokens, text = bunny(frames=3), data.load("features.pt")["question"].float()
-    whole = _methods.keep_mask("cdpruner", tokens, text, 0.75, photo=True, backend="auto")
-    expected = cdpruner.select(tokens.flatten(0, 1), text, 48)
-    assert torch.equal(whole.flatten().nonzero().flatten(), expected)
-    frames = _methods.keep_mask("cdpruner", tokens, text, 0.75, photo=False, backend="auto")
-    for kept, frame in zip(frames, tokens, strict=True):
-        assert torch.equal(kept.nonzero().flatten(), cdpruner.select(frame, text, 16))
-
-
-@pytest.mark.parametrize(("q", "kept"), [(0, 10), (0.55, 5), (math.nextafter(1, 0), 1)])
-def test_q_becomes_a_percentage_exactly(q, kept):
-    tokens = bunny(frames=1, per_frame=10)
-    mask = _methods.keep_mask("cdpruner", tokens, tokens[0], q, photo=True, backend="auto")
-    assert mask.sum() == kept
 
 
 def test_the_defaults_and_the_short_form_of_model():

@@ -10,6 +10,17 @@ from tokensieve.cli._common import CommandError, say
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 when a check fails, and 2 for bad input or a missing requirement."""
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except CommandError as error:
+        say(f"tokensieve: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tokensieve", description=tokensieve.__doc__)
     parser.add_argument("--version", action="version", version=tokensieve.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -18,12 +29,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-
-    arguments = parser.parse_args(argv)
-    try:
-        return int(arguments.run(arguments))
-    except CommandError as error:
-        say(f"tokensieve: {error}")
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    return parser

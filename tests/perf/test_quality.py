@@ -1,0 +1,100 @@
+"""The quality table's measures, and its command on a tiny SmolVLM2."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from tests.helpers import ROOT, astronaut
+from tests.integrations import vlms
+from tokensieve import cdpruner
+from tokensieve.cli import main
+from tokensieve.cli.quality import PAIRS
+from tokensieve.integrations.transformers import prune_inputs
+from tokensieve.integrations.transformers._prompts import Item
+from tokensieve.perf import quality, quality_tables, results_file
+
+
+def test_kl_is_from_the_truth_and_both_measures_are_means_over_tokens():
+    truth, found = torch.tensor([[[0.9, 0.1], [0.3, 0.7]], [[0.4, 0.6], [0.3, 0.7]]]).log()
+    kl = 0.9 * math.log(0.9 / 0.4) + 0.1 * math.log(0.1 / 0.6)
+    assert quality.compare(truth, found) == pytest.approx({"kl": kl / 2, "agreement": 0.5})
+
+
+@pytest.mark.parametrize("is_video", [False, True])
+def test_the_log_determinant_is_that_of_the_blended_kernel(is_video):
+    tokens, text = (part.double() for part in astronaut(tokens=32))
+    item = Item(0, torch.arange(32).view(2, 16), tokens.view(2, 16, -1), text, is_video)
+    mask = item.places % 3 == 0
+    expected = 0
+    for x, kept in zip(item.problems, mask.view(len(item.problems), -1), strict=True):
+        unit, r = torch.nn.functional.normalize(x, dim=1)[kept], cdpruner.relevance(x, text)[kept]
+        expected += float((unit @ unit.T * (0.5 + 0.5 * r.outer(r))).logdet())
+    assert quality.log_determinant(item, mask) == pytest.approx(expected)
+
+
+@pytest.mark.model
+@torch.no_grad()
+def test_the_scores_are_those_of_prune_inputs_on_the_unpruned_answer(monkeypatch):
+    monkeypatch.setattr(quality, "MOST_ANSWER_TOKENS", 5)
+    monkeypatch.setattr(quality, "QS", (0, 0.75))
+    model, inputs = vlms.load("smolvlm")[0], vlms.process("smolvlm", "An image here")
+    pair = quality.measure(model, inputs, seed=0)
+    variants = {(variant["q"], variant["method"]): variant for variant in pair["variants"]}
+    assert {(v["kl"], v["agreement"]) for (q, _), v in variants.items() if q == 0} == {(0, 1)}
+
+    def forced(q):
+        """Through `generate`, which is made to give that answer."""
+        pruned = prune_inputs(model, inputs, method="cdpruner", q=q)
+        start = pruned["input_ids"].shape[1]
+        output = model.generate(
+            **pruned,
+            prefix_allowed_tokens_fn=lambda _, ids: [pair["answer_ids"][len(ids) - start]],
+            max_new_tokens=5,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return torch.cat(output.logits).double().log_softmax(1)
+
+    expected = quality.compare(forced(0), forced(0.75))
+    assert expected["kl"] > 1e-3
+    for name, value in expected.items():
+        assert variants[0.75, quality.FULL][name] == pytest.approx(value, rel=1e-3)
+    assert {v["kept"] for (q, _), v in variants.items() if q} == {pair["tokens"] // 4}
+
+
+@pytest.mark.model
+def test_the_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(quality, "MOST_ANSWER_TOKENS", 3)
+    for part in vlms.load("smolvlm"):
+        part.save_pretrained(tmp_path)
+    file = tmp_path / "out.json"
+    assert main(["quality", "--model", str(tmp_path), "--pairs", "3", "--json", str(file)]) == 0
+    results = results_file.load(file, "tokensieve.quality")
+    assert capsys.readouterr().out == quality_tables.render(results) + "\n"
+    assert [(pair["media"], pair["question"]) for pair in results["pairs"]] == PAIRS[:3]
+    assert [len(pair["variants"]) for pair in results["pairs"]] == [15] * 3
+    assert "too few questions" in quality_tables.render(results)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--pairs", "0"], "--pairs must be from 1 to 24"), (["--json", "no/a.json"], "cannot write")],
+)
+def test_bad_input_gets_one_line(capsys, arguments, message):
+    assert main(["quality", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_the_committed_results_cover_every_pair_and_verdicts_follow_the_data():
+    results = json.loads((ROOT / "perf/results/quality/cpu.json").read_bytes())
+    assert [(pair["media"], pair["question"]) for pair in results["pairs"]] == PAIRS
+    for index, pair in enumerate(results["pairs"]):
+        shifts = {"stride": 0.1, "VidCom2": -0.1, quality.FULL: (-1) ** index / 10}
+        for variant in pair["variants"]:
+            variant["kl"] = 1 + shifts.get(variant["method"], 0)
+    section = quality_tables.render(results).split("### Against random")[1].splitlines()
+    verdicts = [line.split("|")[4].strip() for line in section[4:7]]
+    assert verdicts == ["worse", "better", "no clear difference"]

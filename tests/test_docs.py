@@ -1,0 +1,132 @@
+"""The docs' examples run, their commands parse, their links resolve, and tables are fresh."""
+
+import doctest
+import re
+import runpy
+import shlex
+
+import pytest
+import torch
+
+import tokensieve
+from tests.helpers import ROOT
+from tokensieve import cli
+from tokensieve.autotune import TUNABLES
+from tokensieve.perf import pages
+
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text("utf-8"), re.S)
+
+
+def shapes(**expected):
+    return lambda names: {name: names[name].shape for name in expected} == expected
+
+
+def a_qwen():
+    from tests.integrations import vlms
+
+    return {"model": vlms.load("qwen2_5_vl")[0], "inputs": vlms.process("qwen2_5_vl", "A video4 b")}
+
+
+def a_voice():
+    from tests.integrations import voices
+
+    return {"model": voices.with_codec(voices.tiny())}
+
+
+def a_pipeline():
+    from tests.integrations import kandinsky
+
+    class Pipeline:
+        """The real one, given embeddings in place of a text encoder."""
+
+        transformer = kandinsky.tiny6()
+
+        def __call__(self, prompt, num_inference_steps):
+            self.computed = []
+            block = self.transformer.visual_transformer_blocks[0]
+            block.register_forward_hook(lambda *_: self.computed.append(1))
+            kandinsky.generate(self.transformer, steps=num_inference_steps)
+
+    return {"pipeline": Pipeline(), "prompt": "A rabbit."}
+
+
+# For each example of a page: what it takes for granted, and what must hold after it.
+EXAMPLES = {
+    "README.md": [
+        (dict, shapes(kept=(1568, 3584), picks=(32, 49))),
+        (a_qwen, lambda names: (~names["pruned"].kept).sum() == 12),
+    ],
+    "adding-a-kernel.md": [(dict, shapes(found=(5,)))],
+    "cdpruner.md": [(dict, shapes(kept=(144, 4096)))],
+    "integrations.md": [
+        (dict, lambda names: (~names["pruned"].kept).sum() == 240 and "suit" in names["answer"]),
+        (a_voice, lambda names: len(names["audio"]) == 2),
+    ],
+    "ref2va.md": [(dict, shapes(visual=(16, 96), audio=(80, 32)))],
+    "step-cache.md": [
+        (dict, shapes(video=(1, 300, 64), audio=(1, 20, 32))),
+        (a_pipeline, lambda names: len(names["pipeline"].computed) == 2 * 24),
+    ],
+    "unmask.md": [(dict, shapes(first=(8, 25), second=(8, 18)))],
+    "vidcom2.md": [(dict, shapes(kept=(256, 576)))],
+}
+
+
+@pytest.mark.parametrize(
+    ("page", "index"),
+    [
+        pytest.param(page, index, marks=[pytest.mark.model] * (".from_pretrained(" in code))
+        for page in PAGES
+        for index, code in enumerate(blocks(page, "py(?:thon)?"))
+    ],
+)
+def test_example(page, index, tmp_path, monkeypatch):
+    given, holds = EXAMPLES[page][index]
+    file = tmp_path / "example.py"  # Triton reads a kernel's source from its file.
+    file.write_text(blocks(page, "py(?:thon)?")[index], "utf-8")
+    monkeypatch.chdir(ROOT)
+    try:
+        assert holds(runpy.run_path(str(file), given()))
+    finally:
+        TUNABLES.pop("example.norms", None)
+
+
+@pytest.mark.parametrize("algorithm", tokensieve.__all__)
+def test_docstring_examples(algorithm):
+    module, runner = getattr(tokensieve, algorithm), doctest.DocTestRunner()
+    for name in module.__all__:
+        if callable(value := getattr(module, name)):
+            globs = {**vars(module), "torch": torch}
+            for example in doctest.DocTestFinder().find(value, globs=globs):
+                runner.run(example)
+    assert (runner.failures, runner.tries > 0) == (0, True)
+
+
+def test_commands_parse():
+    lines = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
+    commands = [line for line in lines if line.startswith("tokensieve ") and "[a" not in line]
+    assert len(commands) > 10
+    for command in commands:
+        cli._parser().parse_args(shlex.split(command.partition("&&")[0], comments=True)[1:])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for link in re.findall(r"\]\((?!http)(\S+?)\)", PAGES[page].read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text("utf-8")
+
+
+def test_the_pages_show_the_committed_results():
+    for page, expected in pages.updated(ROOT / "docs").items():
+        assert "\n|" in expected.partition(pages.MARKER)[2]
+        assert page.read_text("utf-8") == expected, "run make docs"
