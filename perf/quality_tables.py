@@ -10,6 +10,7 @@ from tokensieve.perf.quality import FULL, MOST_ANSWER_TOKENS, RANDOM, SPLIT, Jso
 from tokensieve.perf.report import table
 
 RESAMPLES = 10_000
+LONG_ANSWER = 64  # Tokens.
 FEWEST_FOR_A_VERDICT = 12  # The bootstrap is overconfident on a handful of questions.
 
 
@@ -68,7 +69,7 @@ def _overview(pairs: list[Json]) -> str:
 
 def _against_random(pairs: list[Json]) -> str:
     variants, is_video = _by_variant(pairs), _column(pairs, "is_video")
-    rows = []
+    is_long, rows = _column(pairs, "answer_tokens") >= LONG_ANSWER, []
     for (q, method), runs in variants.items():
         if method == RANDOM:
             continue
@@ -78,9 +79,10 @@ def _against_random(pairs: list[Json]) -> str:
         if len(extra) < FEWEST_FOR_A_VERDICT:
             verdict = "too few questions"
         wins = (f"{sum(part < 0)} of {len(part)}" for part in (extra[~is_video], extra[is_video]))
-        rows.append([f"{q:g}", method, _difference(extra), verdict, *wins])
+        on_long = _difference(extra[is_long]) if is_long.any() else ""
+        rows.append([f"{q:g}", method, _difference(extra), verdict, *wins, on_long])
     headers = ["q", "Method", "KL less random's", "Verdict", "Lower on photos", "On the clip"]
-    return table(headers, rows)
+    return table([*headers, f"On answers of {LONG_ANSWER}+ tokens ({is_long.sum()})"], rows)
 
 
 def _split(pairs: list[Json]) -> str:

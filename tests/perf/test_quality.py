@@ -98,3 +98,14 @@ def test_the_committed_results_cover_every_pair_and_verdicts_follow_the_data():
     section = quality_tables.render(results).split("### Against random")[1].splitlines()
     verdicts = [line.split("|")[4].strip() for line in section[4:7]]
     assert verdicts == ["worse", "better", "no clear difference"]
+
+
+def test_long_answers_have_a_column_of_their_own():
+    results = json.loads((ROOT / "perf/results/quality/cpu.json").read_bytes())
+    for index, pair in enumerate(results["pairs"]):
+        pair["answer_tokens"] = 64 if index < 5 else 63
+        for variant in pair["variants"]:
+            variant["kl"] = (variant["method"] == "stride") * (2 if index < 5 else 1)
+    section = quality_tables.render(results).split("### Against random")[1].splitlines()
+    header, stride = (section[row].split("|")[7].strip() for row in (2, 4))
+    assert (header, stride) == ("On answers of 64+ tokens (5)", "+2.000 (+2.000 to +2.000)")
