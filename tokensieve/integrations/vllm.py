@@ -39,8 +39,8 @@ def enable_vidcom2() -> None:
         )
     setattr(host, _ORIGINAL, getattr(host, _MASK))
     setattr(host, _MASK, vidcom2.compute_retention_mask)
-    # Under vLLM's logger, so that it shows in the server's log.
-    logging.getLogger("vllm.plugins").info("tokensieve computes Qwen3-VL's VidCom2 masks")
+    # A warning: vLLM may load plugins before it sets up its log, and then drops anything less.
+    logging.getLogger("vllm.plugins").warning("tokensieve computes Qwen3-VL's VidCom2 masks")
 
 
 def disable_vidcom2() -> None:
