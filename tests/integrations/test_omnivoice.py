@@ -132,6 +132,22 @@ def test_bad_arguments():
         enable_fused_step(tiny(1, 3, Own))
 
 
+@pytest.mark.parametrize(
+    ("in_class", "name"),
+    [
+        (True, "_generate_iterative"),
+        (True, "_predict_tokens_with_scoring"),
+        (False, "_predict_tokens_with_scoring"),
+    ],
+)
+def test_a_patch_that_would_be_bypassed_is_refused(monkeypatch, in_class, name):
+    model = tiny(1, 3)
+    patch = functools.wraps(getattr(OmniVoice, name))(lambda *arguments: None)
+    monkeypatch.setattr(OmniVoice if in_class else model, name, patch)
+    with pytest.raises(TypeError, match=f"this OmniVoice overrides {name}"):
+        enable_fused_step(model)
+
+
 def test_another_loop_is_refused_by_its_version(monkeypatch):
     model = tiny(1, 3)
     for loop, message in [

@@ -50,6 +50,7 @@ def enable_fused_step(model: nn.Module, *, backend: Backend = "auto") -> None:
         raise TypeError(f"model must be an OmniVoice, got {type(model).__name__}")
     _validate.backend_name(backend)
     _require_known_loop(type(model))
+    _require_no_override(model)
     disable_fused_step(model)
     vars(model)[_LOOP] = _Loop(model, backend, vars(model).get(_LOOP))
 
@@ -71,12 +72,20 @@ def _require_known_loop(kind: Any) -> None:
         if method is None or list(inspect.signature(method).parameters) != expected.split():
             raise RuntimeError(f"{unknown} is not that of 0.2.1: {name} differs")
     for name in (_LOOP, _PREDICT):
-        if getattr(kind, name) is not getattr(OmniVoice, name):
-            raise TypeError(f"{kind.__name__} overrides {name}, which the fused step would bypass")
         used = inspect.unwrap(getattr(kind, name)).__code__.co_names
         for setting in dataclasses.fields(OmniVoiceGenerationConfig):
             if setting.name in used and setting.name not in _SETTINGS:
                 raise RuntimeError(f"{unknown} is not that of 0.2.1: it reads {setting.name}")
+
+
+def _require_no_override(model: nn.Module) -> None:
+    """By a subclass or a patch. A loop patched into the instance is set aside instead."""
+    kind = type(model)
+    for name, method in ((_LOOP, getattr(kind, _LOOP)), (_PREDICT, getattr(model, _PREDICT))):
+        if getattr(method, "__globals__", {}).get("__name__") != OmniVoice.__module__:
+            raise TypeError(
+                f"this {kind.__name__} overrides {name}, which the fused step would bypass"
+            )
 
 
 @dataclasses.dataclass(eq=False, repr=False)
