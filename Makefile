@@ -29,9 +29,12 @@ test-triton: $(OTHER_TRITON)
 	PYTHONPATH=$(abspath $(OTHER_TRITON)) $(PYTEST) -m "not slow and not hypothesis" \
 		--ignore tests/kernels/test_parity.py tests/kernels tests/perf/test_proof.py
 
+# These folders shadow packages in .venv, whose pytest plugins may then not import.
 test-transformers: $(OTHER_TRANSFORMERS)
 	for folder in $(abspath $^); do \
-		PYTHONPATH=$$folder $(PYTEST) tests/integrations/test_transformers.py || exit; \
+		PYTHONPATH=$$folder $(PYTEST) --disable-plugin-autoload -p xdist -p hypothesispytest \
+			-k 'test_transformers or the_processor' \
+			tests/integrations/test_transformers.py tests/cli/test_prune.py || exit; \
 	done
 
 test-vllm: $(READY) $(VLLM_ENV)/.ready

@@ -100,6 +100,13 @@ def test_the_processor_tiles_a_photo_as_the_picture_assumes(vlm):
 
 
 @pytest.mark.model
+def test_the_processor_takes_a_clip_with_its_times(vlm):
+    ids = vlm._process(_video.read(BUNNY, 3), "What?")["input_ids"][0]
+    assert int((ids == vlm.model.config.image_token_id).sum()) == 3 * 64
+    assert len(set(re.findall(r"Frame from ([\d:]+)", vlm.processor.decode(ids)))) == 3
+
+
+@pytest.mark.model
 def test_pruning_a_video_equals_hiding_tokens_behind_the_attention_mask(vlm):
     clip = _video.read(BUNNY, 2)
     assert_pruning_equals_hiding(vlm, clip, "What animal is this?", "vidcom2")

@@ -111,8 +111,9 @@ def process(kind, *prompts, first_seed=0, **options):
     if any(images):
         options["images"] = images if kind == "smolvlm" else [x for row in images for x in row]
     if any(videos):
-        options["videos"] = [x for row in videos for x in row]
-        options["video_metadata"] = [_timed(len(x)) for x in options["videos"]]
+        flat = [x for row in videos for x in row]
+        options["videos"] = videos if kind == "smolvlm" else flat
+        options["video_metadata"] = [_timed(len(x)) for x in flat]
         options["do_sample_frames"] = False
     options = {"padding": True, "padding_side": "left", **options}
     inputs = dict(processor(text=texts, return_tensors="pt", **options))
