@@ -5,6 +5,7 @@ slip cannot cascade, and the two are compared on every token of it.
 """
 
 import statistics
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -86,9 +87,16 @@ def log_determinant(item: Item, mask: Tensor) -> float:
 
 
 @torch.inference_mode()
-def prefill_seconds(model: Any, inputs: dict[str, Any]) -> float:
+def prefill_seconds(model: Any, inputs: Mapping[str, Any]) -> float:
     """One pass of the language model over `prune_inputs`' result."""
-    return eager_seconds(lambda: model(**inputs, logits_to_keep=1), (), model.device)
+    return eager_seconds(lambda: _logits(model, inputs, 1), (), model.device)
+
+
+def _logits(model: Any, inputs: Mapping[str, Any], last: int) -> Tensor:
+    if "inputs_embeds" in inputs:  # Only `generate` takes both.
+        inputs = {**inputs, "input_ids": None}
+    logits: Tensor = model(**inputs, logits_to_keep=last).logits
+    return logits
 
 
 def _choosers(q: float, generator: torch.Generator) -> dict[str, Chooser]:
@@ -118,12 +126,11 @@ def _log_probabilities(model: Any, answered: Prompts, kept: Tensor) -> Tensor:
     """`[answer tokens, V]`, with the tokens of the question that are true in `kept`."""
     given = answered.attended[:, kept.shape[1] :]
     inputs = answered.keep(torch.cat([kept, given], 1))
-    logits: Tensor = model(**inputs, logits_to_keep=given.shape[1] + 1).logits
-    return logits[0].double().log_softmax(1)
+    return _logits(model, inputs, given.shape[1] + 1)[0].double().log_softmax(1)
 
 
 def _times(
-    model: Any, item: Item, whole: dict[str, Any], variants: list[tuple[Chooser, Any]]
+    model: Any, item: Item, whole: Mapping[str, Any], variants: list[tuple[Chooser, Any]]
 ) -> tuple[float, list[Json]]:
     """Medians in milliseconds, from calls that take turns so that drift is fair.
 

@@ -3,6 +3,7 @@
 import copy
 import math
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -98,9 +99,11 @@ def test_the_oracle_sees_renumbered_positions_and_lost_deepstack_features(kind, 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_each_row_of_a_batch_is_as_if_alone(kind, model, method, side):
-    batch = prune_inputs(model, vlms.process(kind, *BATCH, padding_side=side), method=method, q=0.6)
-    together = generate(model, batch)
-    for row, (prompt, seed) in enumerate(zip(BATCH, [0, 2, 2, 4], strict=True)):
+    # SmolVLM2's older processors introduce every video with the frame count of the longest.
+    prompts = [text.replace("video6", "video4") for text in BATCH] if kind == "smolvlm" else BATCH
+    inputs = vlms.process(kind, *prompts, padding_side=side)
+    together = generate(model, prune_inputs(model, inputs, method=method, q=0.6))
+    for row, (prompt, seed) in enumerate(zip(prompts, [0, 2, 2, 4], strict=True)):
         inputs = vlms.process(kind, prompt, first_seed=seed)
         alone = generate(model, prune_inputs(model, inputs, method=method, q=0.6))
         assert_generate_alike([part[row : row + 1] for part in together], alone)
@@ -112,11 +115,51 @@ def test_other_caches(kind, model, options):
     assert_generate_alike(generate(model, pruned, **options), generate(model, pruned))
 
 
-def test_beams(kind, model):
+def test_a_plain_forward_pass(kind, model):
+    pruned = prune_inputs(model, vlms.process(kind, *BATCH), method="vidcom2", q=0.75)
+    expected = generate(model, pruned)[1][:, 0]
+    if "inputs_embeds" in pruned:
+        del pruned["input_ids"]
+    torch.testing.assert_close(model(**pruned).logits[:, -1], expected, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.skipif(
+    transformers.__version__.startswith("5.18."), reason="its beams reorder the oracle's images"
+)
+def test_beams_leave_the_result_fit_for_reuse(kind, model):
     inputs = vlms.process(kind, "A image image b", "Just words", "And image c")
     pruned = prune_inputs(model, inputs, method="cdpruner", q=0.5)
-    expected = generate(model, hiding(model, inputs, pruned.kept), num_beams=2)
-    assert_generate_alike(generate(model, pruned, num_beams=2), expected)
+    oracle = hiding(model, inputs, pruned.kept)
+    for beams in (2, 2, 1):
+        assert_generate_alike(*(generate(model, x, num_beams=beams) for x in (pruned, oracle)))
+
+
+def test_each_sample_of_a_prompt_sees_that_prompts_media(kind, model):
+    pruned = prune_inputs(model, vlms.process(kind, *BATCH), method="vidcom2", q=0.5)
+    expected = [part.repeat_interleave(2, 0) for part in generate(model, pruned)]
+    samples = generate(model, pruned, do_sample=True, top_k=1, num_return_sequences=2)
+    assert_generate_alike(samples, expected)
+
+
+def test_going_on_from_the_cache_with_the_positions_extended(kind, model):
+    pruned = prune_inputs(model, vlms.process(kind, MIXED), method="vidcom2", q=0.75)
+    first = model.generate(**pruned, max_new_tokens=2, return_dict_in_generate=True)
+    positions, name = pruned["position_ids"], "cache" if "cache" in first else "past_key_values"
+    inputs = {
+        "input_ids": first.sequences,
+        "attention_mask": torch.nn.functional.pad(pruned["attention_mask"], (0, 2), value=1),
+        "position_ids": torch.cat([positions, positions[..., -1:] + torch.arange(1, 3)], -1),
+        name: first[name],
+    }
+    expected = [part[:, 2:] for part in generate(model, pruned, max_new_tokens=6)]
+    assert_generate_alike(generate(model, inputs), expected)
+
+
+@pytest.mark.filterwarnings("ignore:You are calling .generate")
+def test_an_offloaded_model(kind, model):
+    inputs, offloaded = vlms.process(kind, MIXED), accelerate.cpu_offload(copy.deepcopy(model))
+    pairs = ((x, prune_inputs(x, inputs, method="cdpruner", q=0.5)) for x in (offloaded, model))
+    assert_generate_alike(*(generate(*pair) for pair in pairs))
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,12 +77,12 @@ class SmolVLM:
         columns = self.processor.decode(ids[0, :media_end]).count("<row_1_col_")
         return Question(inputs, tokens, is_visual, columns)
 
-    def prefill_seconds(self, inputs: dict[str, Any]) -> float:
+    def prefill_seconds(self, inputs: Mapping[str, Any]) -> float:
         """The median of three passes of the language model, after one to warm up."""
         return statistics.median([prefill_seconds(self.model, inputs) for _ in range(4)][1:])
 
     @torch.inference_mode()
-    def answer(self, inputs: dict[str, Any]) -> str:
+    def answer(self, inputs: Mapping[str, Any]) -> str:
         output = self.model.generate(**inputs, max_new_tokens=MAX_NEW_TOKENS, do_sample=False)
         new = output[0, inputs["input_ids"].shape[1] :]
         text = str(self.processor.decode(new, skip_special_tokens=True)).strip()
@@ -124,7 +125,7 @@ def _video_arguments(clip: Clip) -> dict[str, Any]:
         frames_indices=[round(time * 1000) for time in clip.times],
     )
     return {
-        "videos": [np.stack([np.asarray(frame) for frame in clip.frames])],
+        "videos": [[np.stack([np.asarray(frame) for frame in clip.frames])]],
         "video_metadata": [metadata],
         "do_sample_frames": False,
         "input_data_format": "channels_last",

@@ -35,7 +35,7 @@ _REFUSED = ("position_ids", "inputs_embeds", "cache", "past_key_values", "image_
 
 def encode(model: Any, inputs: Mapping[str, Any]) -> Prompts:
     family, core = _family_of(model), _core_of(model)
-    ids, attended = (tensor.to(model.device) for tensor in _checked(inputs))
+    ids, attended = (_moved(tensor, model) for tensor in _checked(inputs))
     media = [name for names in family.ENCODERS.values() for name in names]
     others = _others(inputs, [*_READ, *media])
 
@@ -69,7 +69,6 @@ def encode(model: Any, inputs: Mapping[str, Any]) -> Prompts:
             places, text = where[:, 1].view(frames, -1), texts[row].to(tokens.device)
             items.append(Item(row, places, tokens.unflatten(0, places.shape), text, is_video))
 
-    takes_features = "mm_encoder_outputs" in inspect.signature(type(core).forward).parameters
     return Prompts(
         ids=ids,
         attended=attended,
@@ -77,7 +76,7 @@ def encode(model: Any, inputs: Mapping[str, Any]) -> Prompts:
         items=items,
         encoded=encoded,
         pad_id=_pad_id(model, ids[~attended]),
-        embed=None if takes_features else embed,
+        embed=None if _takes_features(core, family) else embed,
         others=others,
     )
 
@@ -86,10 +85,22 @@ def require_version(model_type: str) -> None:
     import transformers
 
     needed, found = _FAMILIES[model_type][1], transformers.__version__
-    if tuple(map(int, found.split(".")[:2])) < needed:
+    if _version() < needed:
         raise RuntimeError(
             f"pruning {model_type} needs transformers {needed[0]}.{needed[1]} or later, got {found}"
         )
+
+
+def _version() -> tuple[int, ...]:
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
+
+
+def _takes_features(core: Any, family: ModuleType) -> bool:
+    if family is _smolvlm and _version() < (5, 19):  # In 5.18, beam search reorders its tiles.
+        return False
+    return "mm_encoder_outputs" in inspect.signature(type(core).forward).parameters
 
 
 def _family_of(model: Any) -> ModuleType:
@@ -157,8 +168,13 @@ def _features(core: Any, modality: str, names: tuple[str, ...], inputs: Mapping[
         return ready
     if ready is not None:
         raise ValueError(f"inputs must hold {names[0]} or its mm_encoder_outputs, got both")
-    given = {name: inputs[name].to(core.device) for name in names if inputs.get(name) is not None}
+    given = {name: _moved(inputs[name], core) for name in names if inputs.get(name) is not None}
     return getattr(core, f"get_{modality}_features")(**given, return_dict=True)
+
+
+def _moved(tensor: Tensor, module: Any) -> Tensor:
+    """Offloaded weights are on the meta device, and their hooks move the inputs themselves."""
+    return tensor if module.device.type == "meta" else tensor.to(module.device)
 
 
 def _pad_id(model: Any, padding: Tensor) -> int:

@@ -3,6 +3,7 @@
 Shapes are B prompts of L tokens, and T frames or tiles of P tokens with D channels.
 """
 
+from collections import UserDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,11 +12,17 @@ import torch
 from torch import Tensor, nn
 
 
-class PrunedInputs(dict[str, Any]):
+class PrunedInputs(UserDict[str, Any]):
     """Keyword arguments for `generate`."""
 
     kept: Tensor
     """`[B, L]` bool over the original `input_ids`: false for padding and for pruned tokens."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if name == "mm_encoder_outputs":  # For beams, `generate` repeats their rows in place.
+            return {modality: type(output)(**output) for modality, output in value.items()}
+        return value
 
 
 class Layout(NamedTuple):
@@ -61,11 +68,15 @@ class Encoded(NamedTuple):
         return features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat(features)
 
     def keep(self, kept: Tensor) -> "Encoded":
-        mask = kept[self.placeholders]
-        fields = {"pooler_output": _rows_in(mask, self.output.pooler_output)}
-        if (levels := getattr(self.output, "deepstack_features", None)) is not None:
-            fields["deepstack_features"] = [_rows_in(mask, level) for level in levels]
-        return Encoded(type(self.output)(**fields), self.placeholders & kept)
+        from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+        mask, staying = kept[self.placeholders], self.placeholders & kept
+        counts = [count for count in staying.sum(1).tolist() if count]
+        rows = _rows_in(mask, self.output.pooler_output, counts)
+        if (levels := getattr(self.output, "deepstack_features", None)) is None:
+            return Encoded(BaseModelOutputWithPooling(pooler_output=rows), staying)
+        levels = [_rows_in(mask, level, counts) for level in levels]
+        return Encoded(type(self.output)(pooler_output=rows, deepstack_features=levels), staying)
 
 
 @dataclass(frozen=True)
@@ -131,9 +142,8 @@ def counted(attended: Tensor) -> Tensor:
     return (attended.cumsum(1) - 1).masked_fill(~attended, 0)
 
 
-def _rows_in(mask: Tensor, features: Tensor | Sequence[Tensor]) -> Any:
-    """In the form that they came in: `[Nᵢ, D]` for each item, or `[tiles, P, D]`."""
-    if isinstance(features, Tensor):  # Each token becomes a tile, as tiles must be of one size.
+def _rows_in(mask: Tensor, features: Tensor | Sequence[Tensor], counts: list[int]) -> Any:
+    """Of the type that they came in. No part spans two prompts, which `generate` may repeat."""
+    if isinstance(features, Tensor):  # [tiles, P, D]. Tiles are of one size, so each token is one.
         return features.flatten(0, -2)[mask.to(features.device), None]
-    masks = mask.split([len(part) for part in features])
-    return [part[keep.to(part.device)] for part, keep in zip(features, masks, strict=True)]
+    return list(torch.cat(list(features))[mask.to(features[0].device)].split(counts))
