@@ -12,7 +12,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 ACTIONLINT := .venv/actionlint/bin/actionlint
 
 .PHONY: demo test test-long test-triton test-transformers test-vllm test-install test-candidates
-.PHONY: lint lint-workflow docs benchmark gpu-report
+.PHONY: other-versions lint lint-workflow docs benchmark gpu-report
 
 demo: $(READY)
 	$(BIN)/tokensieve prune perf/data/bunny.mp4 --ask "What animal is this?" \
@@ -23,6 +23,8 @@ test: $(READY)
 
 test-long: $(READY)
 	$(PYTEST) -m long
+
+other-versions: $(OTHER_TRITON) $(OTHER_TRANSFORMERS)
 
 # Another Triton, by default the oldest that we support, ahead of the installed one on the path.
 test-triton: $(OTHER_TRITON)

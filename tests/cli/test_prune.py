@@ -107,9 +107,14 @@ def test_the_processor_takes_a_clip_with_its_times(vlm):
 
 
 @pytest.mark.model
+@pytest.mark.long
 def test_pruning_a_video_equals_hiding_tokens_behind_the_attention_mask(vlm):
+    assert_pruning_equals_hiding(vlm, _video.read(BUNNY, 2), "What animal is this?", "vidcom2")
+
+
+@pytest.mark.model
+def test_questions_that_the_model_cannot_take(vlm):
     clip = _video.read(BUNNY, 2)
-    assert_pruning_equals_hiding(vlm, clip, "What animal is this?", "vidcom2")
     with pytest.raises(CommandError, match="must not contain <image>"):
         vlm.ask(clip, "What is <image>?")
     with pytest.raises(CommandError, match="lower --frames"):
