@@ -28,6 +28,8 @@ MOST_WARPS = 16  # AMD's 64-wide warps allow no more.
 TUNABLES: dict[str, "Tunable"] = {}
 TRACES: dict[int, dict[tuple["Tunable", Key], None]] = {}
 """By thread, the lookups that it has made since it began to trace, in order."""
+ON_CHANGE: list[Callable[[], None]] = []
+"""Each is called after a lookup's answer has changed."""
 
 
 class Gpu(NamedTuple):
@@ -109,25 +111,28 @@ class Tunable:
 
     def remember(self, key: Key, config: Config) -> None:
         self._configs[key] = config
+        _announce_change()
 
     @contextmanager
     def pinned(self, key: Key, config: Config) -> Iterator[None]:
         """Give `config` for one key, in all threads, for the length of a block."""
         previous = self(*key) if key not in self._configs else self._configs[key]
-        self._configs[key] = config
+        self.remember(key, config)
         try:
             yield
         finally:
-            self._configs[key] = previous
+            self.remember(key, previous)
 
     @contextmanager
     def override(self, **values: int) -> Iterator[None]:
         """Replace some values of every config, in all threads, for the length of a block."""
         previous, self._overrides = self._overrides, {**self._overrides, **values}
+        _announce_change()
         try:
             yield
         finally:
             self._overrides = previous
+            _announce_change()
 
     def _resolve(self, key: Key) -> Config:
         """Only a candidate is ever given, whatever a file says."""
@@ -154,6 +159,11 @@ class Tunable:
 
         nearest = min(filter(is_alive, store.shipped()), key=distance, default=None)
         return DEFAULT if nearest is None else nearest.variant
+
+
+def _announce_change() -> None:
+    for listener in ON_CHANGE:
+        listener()
 
 
 def _moved(name: str, value: int, direction: str) -> int:

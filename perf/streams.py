@@ -1,4 +1,7 @@
-"""Checks that only a GPU can make: CUDA-graph replay, and a stream other than the default."""
+"""Checks that only a GPU can make: CUDA-graph replay, and a stream other than the default.
+
+Both run a launch plan, and compare it with the ordinary launch.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -7,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tokensieve._ops import Backend
+from tokensieve.kernels import _plans
 from tokensieve.perf.parity import require_equal
 from tokensieve.perf.suite import Case
 
@@ -49,13 +53,15 @@ def _check_graph_replay(op: Op, first: Tensor, second: Tensor) -> str:
     for source in (second, first, second):
         static.copy_(source)
         graph.replay()
-        _require_same("replay", outputs, op(source))
+        _require_same("replay", outputs, _unplanned(op, source))
     return "3 replays equal eager calls"
 
 
 def _check_side_stream(op: Op, source: Tensor) -> str:
     """The input arrives late on a side stream, so a launch on any other would see zeros."""
-    expected = op(source)
+    expected = _unplanned(op, source)
+    for _ in range(2):  # The plan is made on the default stream.
+        op(torch.zeros_like(source))
     late = torch.zeros_like(source)
     busywork = torch.zeros(2**26, device=source.device)
     torch.cuda.synchronize()
@@ -67,6 +73,11 @@ def _check_side_stream(op: Op, source: Tensor) -> str:
     stream.synchronize()
     _require_same("side stream", outputs, expected)
     return "equals the default stream"
+
+
+def _unplanned(op: Op, source: Tensor) -> Sequence[Tensor]:
+    with _plans.suspended():
+        return op(source)
 
 
 def _require_same(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:

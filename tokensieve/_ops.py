@@ -1,53 +1,95 @@
-"""What all public ops share: the choice of backend, and registration with PyTorch."""
+"""What all public ops share: the choice of backend, registration with PyTorch, and launch plans."""
 
 import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from tokensieve.kernels import _plans
 from tokensieve.reference._dtypes import wide
 
 Backend = Literal["auto", "triton", "reference"]
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 _LIBRARY = torch.library.Library("tokensieve", "DEF")
 
 
-def register(
-    algorithm: str, schema: str, prepare: Callable[..., Sequence[Any]] | None = None
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Turn a fake implementation into the op `tokensieve::<algorithm>_<function>`.
+def define(
+    schema: str,
+    *,
+    fake: Callable[..., Any],
+    reference: Callable[..., Any],
+    triton: Callable[..., Any],
+    prepare: Callable[..., Sequence[Any]] | None = None,
+    varying: str | None = None,
+) -> Callable[..., Any]:
+    """Register an op in `torch.ops.tokensieve`.
 
-    `schema` is that of `<function>` in `kernels/` and `reference/`, plus a last `str backend`.
-    Its first argument is the tensor, or the list of them, whose device decides `auto`.
-
-    `prepare` turns the op's arguments into the function's, out of sight of `torch.compile`. It may
-    keep tensors between calls, so the compiler's own CUDA graphs leave such an op out.
+    Args:
+        schema: The arguments of both implementations, and a last `str backend`. The first is the
+            tensor, or the list of them, whose device decides `auto`.
+        fake: Gives empty results of the right shapes and dtypes, for `torch.compile`.
+        reference: The implementation in PyTorch.
+        triton: The launcher.
+        prepare: Turns the op's arguments into the implementations', out of sight of
+            `torch.compile`. It may keep tensors between calls, so the compiler's own CUDA graphs
+            leave such an op out.
+        varying: An int argument that changes with each call, such as a step's index.
     """
-    function = schema.partition("(")[0]
-    name = f"{algorithm}_{function}"
+    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe,) if prepare else ())
+    op = getattr(torch.ops.tokensieve, name).default
+    written = [i for i, argument in enumerate(op._schema.arguments) if argument.is_write]
+    launch = _plans.planned(functools.wraps(reference)(functools.partial(triton)), varying)
 
-    def run(*arguments: Any) -> Any:
+    def on_backend(*arguments: Any) -> Any:
         *inputs, backend = arguments
         first = inputs[0][0] if isinstance(inputs[0], list) else inputs[0]
-        package = "kernels" if uses_triton(first.device, backend) else "reference"
-        return _implementation(package, algorithm, function)(
-            *(prepare(*inputs) if prepare else inputs)
-        )
+        implementation = launch if uses_triton(first.device, backend) else reference
+        return implementation(*(prepare(*inputs) if prepare else inputs))
 
-    def decorate(fake: Callable[..., Any]) -> Callable[..., Any]:
-        _LIBRARY.define(
-            f"{algorithm}_{schema}", tags=(torch.Tag.cudagraph_unsafe,) if prepare else ()
-        )
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"tokensieve::{name}", fake, lib=_LIBRARY)
-        op: Callable[..., Any] = getattr(torch.ops.tokensieve, name).default
-        return op
+    def in_place(*arguments: Any) -> Any:
+        torch.autograd.graph.increment_version([arguments[i] for i in written])
+        return on_backend(*arguments)
 
-    return decorate
+    _LIBRARY.impl(name, in_place if written else on_backend, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    _plans.OPS[op] = on_backend, written
+    defined: Callable[..., Any] = op
+    return defined
+
+
+def public(varying: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """For a function that checks its arguments and calls an op.
+
+    A call like an earlier good one then skips the checks and the dispatcher, and only launches.
+    """
+    return lambda function: _plans.planned(function, varying, hides_op=True)
+
+
+class LazyModule:
+    """Stands for a module of launchers, and imports it, and so Triton, at the first launch."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @functools.cached_property
+    def _module(self) -> Any:
+        if importlib.util.find_spec("triton") is None:
+            raise ValueError(
+                "the Triton backend needs the triton package; pass backend='reference'"
+            )
+        return importlib.import_module(self._name)
+
+    def __getattr__(self, function: str) -> Callable[..., Any]:
+        if function.startswith("_"):  # Tools such as doctest probe for special names.
+            raise AttributeError(function)
+        return lambda *arguments: getattr(self._module, function)(*arguments)
 
 
 def uses_triton(device: torch.device, backend: str) -> bool:
@@ -61,11 +103,3 @@ def detached(tensor: Tensor) -> Tensor:
 def empty_scores(tokens: Tensor) -> Tensor:
     """`[..., D]` -> uninitialised `[...]`, in the dtype that the ops compute in."""
     return tokens.new_empty(tokens.shape[:-1], dtype=wide(tokens))
-
-
-@functools.cache
-def _implementation(package: str, algorithm: str, function: str) -> Any:
-    """Imported on first use, so that `import tokensieve` does not import Triton."""
-    if package == "kernels" and importlib.util.find_spec("triton") is None:
-        raise ValueError("the Triton backend needs the triton package; pass backend='reference'")
-    return getattr(importlib.import_module(f"tokensieve.{package}.{algorithm}"), function)

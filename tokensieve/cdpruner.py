@@ -9,14 +9,20 @@ are float32, float16 or bfloat16 with any strides, and the reference also takes 
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from tokensieve import _ops, _validate
 from tokensieve._ops import Backend
+from tokensieve.reference import cdpruner as reference
 from tokensieve.reference.cdpruner import Picks
+
+if TYPE_CHECKING:
+    import tokensieve.kernels.cdpruner as kernels
+else:
+    kernels = _ops.LazyModule("tokensieve.kernels.cdpruner")
 
 __all__ = ["greedy_map", "keep_count", "relevance", "select"]
 
@@ -53,6 +59,7 @@ def select(
     split: bool = ...,
     backend: Backend = ...,
 ) -> list[Tensor]: ...
+@_ops.public()
 def select(
     tokens: Tensor | _Tensors,
     text: Tensor | None,
@@ -122,6 +129,7 @@ def relevance(
 def relevance(
     tokens: _Tensors, text: Tensor | None, *, negate: bool = ..., backend: Backend = ...
 ) -> list[Tensor]: ...
+@_ops.public()
 def relevance(
     tokens: Tensor | _Tensors,
     text: Tensor | None,
@@ -162,6 +170,7 @@ def relevance(
     return scaled.view(tokens.shape[:-1])
 
 
+@_ops.public()
 def greedy_map(kernel: Tensor, keep: int, *, backend: Backend = "auto") -> Tensor:
     """Greedy MAP inference in the DPP of any symmetric, positive semi-definite `kernel`.
 
@@ -291,34 +300,29 @@ def _empty_picks(tokens: Tensor, *shape: int) -> Picks:
 
 _OPTIONS = "float relevance_weight, str weighting, bool negate, bool split, str backend"
 
-
-@_ops.register(
-    "cdpruner",
-    f"select(Tensor tokens, Tensor? text, SymInt keep, Tensor? relevance, {_OPTIONS})"
+_select = _ops.define(
+    f"cdpruner_select(Tensor tokens, Tensor? text, SymInt keep, Tensor? relevance, {_OPTIONS})"
     " -> (Tensor, Tensor)",
+    fake=lambda tokens, text, keep, *_: _empty_picks(tokens, tokens.shape[0], keep),
+    reference=reference.select,
+    triton=kernels.select,
 )
-def _select(tokens: Tensor, text: Tensor | None, keep: int, *_: Any) -> Picks:
-    return _empty_picks(tokens, tokens.shape[0], keep)
-
-
-@_ops.register(
-    "cdpruner",
-    "select_ragged(Tensor tokens, SymInt[] lengths, Tensor? text, SymInt[] keeps, "
+_select_ragged = _ops.define(
+    "cdpruner_select_ragged(Tensor tokens, SymInt[] lengths, Tensor? text, SymInt[] keeps, "
     f"Tensor? relevance, {_OPTIONS}) -> (Tensor, Tensor)",
+    fake=lambda tokens, lengths, text, keeps, *_: _empty_picks(tokens, sum(keeps)),
+    reference=reference.select_ragged,
+    triton=kernels.select_ragged,
 )
-def _select_ragged(
-    tokens: Tensor, lengths: list[int], text: Tensor | None, keeps: list[int], *_: Any
-) -> Picks:
-    return _empty_picks(tokens, sum(keeps))
-
-
-@_ops.register(
-    "cdpruner", "relevance(Tensor tokens, Tensor? text, bool negate, str backend) -> Tensor"
+_relevance = _ops.define(
+    "cdpruner_relevance(Tensor tokens, Tensor? text, bool negate, str backend) -> Tensor",
+    fake=lambda tokens, *_: _ops.empty_scores(tokens),
+    reference=reference.relevance,
+    triton=kernels.relevance,
 )
-def _relevance(tokens: Tensor, *_: Any) -> Tensor:
-    return _ops.empty_scores(tokens)
-
-
-@_ops.register("cdpruner", "greedy_map(Tensor kernel, SymInt keep, str backend) -> Tensor")
-def _greedy_map(kernel: Tensor, keep: int, backend: str) -> Tensor:
-    return kernel.new_empty((kernel.shape[0], keep), dtype=torch.int64)
+_greedy_map = _ops.define(
+    "cdpruner_greedy_map(Tensor kernel, SymInt keep, str backend) -> Tensor",
+    fake=lambda kernel, keep, _: kernel.new_empty((kernel.shape[0], keep), dtype=torch.int64),
+    reference=reference.greedy_map,
+    triton=kernels.greedy_map,
+)

@@ -9,13 +9,19 @@ Logits are float32, float16 or bfloat16 with any strides, and the reference also
 """
 
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tokensieve import _ops, _unmask_arguments, _validate
 from tokensieve._ops import Backend
-from tokensieve.reference import unmask as _reference
+from tokensieve.reference import unmask as reference
+
+if TYPE_CHECKING:
+    import tokensieve.kernels.unmask as kernels
+else:
+    kernels = _ops.LazyModule("tokensieve.kernels.unmask")
 
 __all__ = [
     "apply_reveal",
@@ -29,6 +35,7 @@ _TOP_K_RATIO = 0.1
 _MAX_INT32 = 2**31 - 1
 
 
+@_ops.public(varying="step_index")
 def step(
     tokens: Tensor,
     c_logits: Tensor,
@@ -129,7 +136,7 @@ def get_time_steps(
         >>> get_time_steps(2, 3.0)
         tensor([0.0000, 0.7500, 1.0000])
     """
-    return _reference.get_time_steps(
+    return reference.get_time_steps(
         *_unmask_arguments.ramp(num_step, t_shift),
         _validate.fraction("t_start", t_start, closed=True),
         _validate.fraction("t_end", t_end, closed=True),
@@ -146,13 +153,14 @@ def build_reveal_schedule(
         >>> build_reveal_schedule(5, 8, 4, 0.5)
         (6, 8, 11, 15)
     """
-    return _reference.build_reveal_schedule(
+    return reference.build_reveal_schedule(
         _validate.integer("target_len", target_len, 0),
         _validate.integer("num_codebook", num_codebook, 1),
         *_unmask_arguments.ramp(num_step, t_shift),
     )
 
 
+@_ops.public()
 def predict_tokens_with_scoring(
     c_logits: Tensor,
     u_logits: Tensor | None,
@@ -208,6 +216,7 @@ def predict_tokens_with_scoring(
     return tokens, confidence
 
 
+@_ops.public(varying="reveal_count")
 def apply_reveal(
     tokens: Tensor,
     pred_tokens: Tensor,
@@ -270,32 +279,34 @@ def _uniforms(like: Tensor, generator: torch.Generator | None) -> Tensor:
     return drawn.to(like.device)
 
 
-@_ops.register(
-    "unmask",
-    "step(Tensor(a!) tokens, Tensor c_logits, Tensor? u_logits, SymInt mask_id, "
-    "Tensor reveal_counts, Tensor seeds, SymInt step_index, Tensor? row_steps, Tensor? lengths, "
-    "Tensor? c_offsets, Tensor? u_offsets, float guidance_scale, float class_temperature, "
-    "SymInt top_k, float layer_penalty_factor, float position_temperature, str backend) -> ()",
-)
-def _step(*arguments: object) -> None:
-    """It only writes to the canvas."""
-
-
-@_ops.register(
-    "unmask",
-    "predict_tokens_with_scoring(Tensor c_logits, Tensor? u_logits, SymInt mask_id, "
-    "float guidance_scale, float class_temperature, SymInt top_k, Tensor? uniforms, str backend) "
-    "-> (Tensor, Tensor)",
-)
-def _predict(c_logits: Tensor, *arguments: object) -> tuple[Tensor, Tensor]:
+def _empty_predictions(c_logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return c_logits.new_empty(c_logits.shape[:-1], dtype=torch.int64), _ops.empty_scores(c_logits)
 
 
-@_ops.register(
-    "unmask",
-    "apply_reveal(Tensor(a!) tokens, Tensor predicted, Tensor confidence, SymInt reveal_count, "
-    "SymInt mask_id, float layer_penalty_factor, float position_temperature, Tensor? uniforms, "
-    "str backend) -> ()",
+_step = _ops.define(
+    "unmask_step(Tensor(a!) tokens, Tensor c_logits, Tensor? u_logits, SymInt mask_id, "
+    "Tensor reveal_counts, Tensor seeds, SymInt step_index, Tensor? row_steps, Tensor? lengths, "
+    "Tensor? c_offsets, Tensor? u_offsets, float guidance_scale, float class_temperature, "
+    "SymInt top_k, float layer_penalty_factor, float position_temperature, str backend) -> ()",
+    fake=lambda *_: None,
+    reference=reference.step,
+    triton=kernels.step,
+    varying="step_index",
 )
-def _reveal(*arguments: object) -> None:
-    """It only writes to the canvas."""
+_predict = _ops.define(
+    "unmask_predict_tokens_with_scoring(Tensor c_logits, Tensor? u_logits, SymInt mask_id, "
+    "float guidance_scale, float class_temperature, SymInt top_k, Tensor? uniforms, str backend) "
+    "-> (Tensor, Tensor)",
+    fake=_empty_predictions,
+    reference=reference.predict_tokens_with_scoring,
+    triton=kernels.predict_tokens_with_scoring,
+)
+_reveal = _ops.define(
+    "unmask_apply_reveal(Tensor(a!) tokens, Tensor predicted, Tensor confidence, "
+    "SymInt reveal_count, SymInt mask_id, float layer_penalty_factor, float position_temperature, "
+    "Tensor? uniforms, str backend) -> ()",
+    fake=lambda *_: None,
+    reference=reference.apply_reveal,
+    triton=kernels.apply_reveal,
+    varying="reveal_count",
+)

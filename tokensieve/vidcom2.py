@@ -8,13 +8,20 @@ are float32, float16 or bfloat16 with any strides, and the reference also takes 
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tokensieve import _ops, _validate
 from tokensieve._ops import Backend
+from tokensieve.reference import vidcom2 as reference
 from tokensieve.reference.vidcom2 import Selection, retained_count
+
+if TYPE_CHECKING:
+    import tokensieve.kernels.vidcom2 as kernels
+else:
+    kernels = _ops.LazyModule("tokensieve.kernels.vidcom2")
 
 __all__ = [
     "Selection",
@@ -29,6 +36,7 @@ _MAX_FRAMES = 65_536  # Each frame's program weighs all the frames.
 _MAX_TOKENS = 2**30  # Tokens are numbered in 32 bits; element offsets have 64.
 
 
+@_ops.public()
 def select(tokens: Tensor, q: float, *, backend: Backend = "auto") -> Selection:
     """Prune the fraction `q` of a video's tokens.
 
@@ -62,6 +70,7 @@ def select(tokens: Tensor, q: float, *, backend: Backend = "auto") -> Selection:
     return Selection(*_select(_ops.detached(tokens), q, backend))
 
 
+@_ops.public()
 def low_variance_channels(tokens: Tensor, count: int, *, backend: Backend = "auto") -> Tensor:
     """The channels of lowest population variance. `select` uses `max(1, D // 2)` of them.
 
@@ -84,6 +93,7 @@ def low_variance_channels(tokens: Tensor, count: int, *, backend: Backend = "aut
     return channels
 
 
+@_ops.public()
 def gaussian_similarity(
     tokens: Tensor, channels: Tensor, *, backend: Backend = "auto"
 ) -> tuple[Tensor, Tensor]:
@@ -125,6 +135,7 @@ def compute_retained_tokens_count(tokens_per_frame: int, num_frames: int, q: flo
     )
 
 
+@_ops.public()
 def compute_retention_mask(
     video_embeds: Tensor,
     video_size_thw: Sequence[int] | Tensor,
@@ -177,8 +188,7 @@ def _check_tokens(name: str, tokens: Tensor, layout: str, backend: str) -> None:
         raise ValueError(f"{name} may hold {_MAX_TOKENS:,} tokens, got shape {list(tokens.shape)}")
 
 
-@_ops.register("vidcom2", "select(Tensor tokens, float q, str backend) -> (Tensor, Tensor, Tensor)")
-def _select(tokens: Tensor, q: float, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_selection(tokens: Tensor, q: float, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     frames, per_frame, _ = tokens.shape
     return (
         tokens.new_empty((frames, per_frame), dtype=torch.bool),
@@ -187,16 +197,21 @@ def _select(tokens: Tensor, q: float, backend: str) -> tuple[Tensor, Tensor, Ten
     )
 
 
-@_ops.register(
-    "vidcom2", "low_variance_channels(Tensor tokens, SymInt count, str backend) -> Tensor"
+_select = _ops.define(
+    "vidcom2_select(Tensor tokens, float q, str backend) -> (Tensor, Tensor, Tensor)",
+    fake=_empty_selection,
+    reference=reference.select,
+    triton=kernels.select,
 )
-def _low_variance_channels(tokens: Tensor, count: int, backend: str) -> Tensor:
-    return tokens.new_empty(count, dtype=torch.int64)
-
-
-@_ops.register(
-    "vidcom2",
-    "gaussian_similarity(Tensor tokens, Tensor channels, str backend) -> (Tensor, Tensor)",
+_low_variance_channels = _ops.define(
+    "vidcom2_low_variance_channels(Tensor tokens, SymInt count, str backend) -> Tensor",
+    fake=lambda tokens, count, _: tokens.new_empty(count, dtype=torch.int64),
+    reference=reference.low_variance_channels,
+    triton=kernels.low_variance_channels,
 )
-def _gaussian_similarity(tokens: Tensor, channels: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    return _ops.empty_scores(tokens), _ops.empty_scores(tokens)
+_gaussian_similarity = _ops.define(
+    "vidcom2_gaussian_similarity(Tensor tokens, Tensor channels, str backend) -> (Tensor, Tensor)",
+    fake=lambda tokens, *_: (_ops.empty_scores(tokens), _ops.empty_scores(tokens)),
+    reference=reference.gaussian_similarity,
+    triton=kernels.gaussian_similarity,
+)

@@ -1,4 +1,4 @@
-"""Proof of a kernel without a GPU, and the only place that touches Triton's private APIs.
+"""Proof of a kernel without a GPU, by way of Triton's private APIs.
 
 - `interpreter.checked()` runs kernels on the CPU with bounds, race and barrier checks.
 - `recorder.recording(target)` really compiles each launch for a GPU, and runs nothing.

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 from tokensieve import kernels
 from tokensieve.autotune import Gpu
-from tokensieve.kernels import _device
+from tokensieve.kernels import _device, _plans
 from tokensieve.perf.proof._patching import Patches
 from tokensieve.perf.proof.targets import TARGETS, Target
 
@@ -87,13 +87,15 @@ def idle_driver(target: str | Target) -> Iterator[Patches]:
     with Patches() as patches:
         patches.replace(_device, "enter", lambda _: nullcontext(target.gpu))
         patches.replace(triton.runtime.driver, "_active", _Driver(target))
+        _plans.forget()  # A plan belongs to the driver that it was made with.
+        patches.callback(_plans.forget)
         yield patches
 
 
 @contextmanager
 def without_launches(gpu: Gpu) -> Iterator[None]:
     """Within this, launchers run as for `gpu`, and no kernel is compiled or interpreted."""
-    with Patches() as patches:
+    with Patches() as patches, _plans.suspended():
         patches.replace(_device, "enter", lambda _: nullcontext(gpu))
         patches.replace(triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
         yield
@@ -103,7 +105,7 @@ def without_launches(gpu: Gpu) -> Iterator[None]:
 def recording(target: str | Target) -> Iterator[Recording]:
     """Record the launches of a block, compiled as within `idle_driver`."""
     record = Recording()
-    with idle_driver(target) as patches:
+    with idle_driver(target) as patches, _plans.suspended():
 
         @patches.around(_device, "enter")
         @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,7 +11,13 @@ from torch import Tensor
 from tokensieve import _ops, _validate
 from tokensieve._ops import Backend
 from tokensieve.ref2va import _noise
+from tokensieve.reference import ref2va as reference
 from tokensieve.reference._dtypes import wide
+
+if TYPE_CHECKING:
+    import tokensieve.kernels.ref2va as kernels
+else:
+    kernels = _ops.LazyModule("tokensieve.kernels.ref2va")
 
 PATCH_SIZE = (1, 2, 2)
 MAX_WIDTH = 65_535  # Each strip of a row may take a program.
@@ -177,25 +183,31 @@ def _with_noise(
     return *_with_statistics(moments, mean, std), patch, clean_time, sample_noise, blend_noise
 
 
-@_ops.register(
-    "ref2va",
-    "visual_anchor(Tensor[] moments, Tensor latents_mean, Tensor latents_std, int[] patch_size, "
-    "float clean_time, SymInt seed, str backend) -> Tensor",
-    prepare=_with_noise,
-)
-def _visual_anchor(
+def _empty_visual_anchor(
     moments: list[Tensor], mean: Tensor, std: Tensor, patch: list[int], *rest: object
 ) -> Tensor:
     rows = sum(math.prod(x.shape[2:]) // math.prod(patch) for x in moments)
     return moments[0].new_empty((rows, mean.shape[0] * math.prod(patch)), dtype=wide(*moments))
 
 
-@_ops.register(
-    "ref2va",
-    "audio_anchor(Tensor[] latents, Tensor latents_mean, Tensor latents_std, "
-    "str backend) -> Tensor",
-    prepare=_with_statistics,
-)
-def _audio_anchor(latents: list[Tensor], mean: Tensor, *rest: object) -> Tensor:
+def _empty_audio_anchor(latents: list[Tensor], mean: Tensor, *rest: object) -> Tensor:
     rows = sum(2 * x.shape[2] for x in latents)
     return latents[0].new_empty((rows, mean.shape[0]), dtype=wide(*latents))
+
+
+_visual_anchor = _ops.define(
+    "ref2va_visual_anchor(Tensor[] moments, Tensor latents_mean, Tensor latents_std, "
+    "int[] patch_size, float clean_time, SymInt seed, str backend) -> Tensor",
+    fake=_empty_visual_anchor,
+    reference=reference.visual_anchor,
+    triton=kernels.visual_anchor,
+    prepare=_with_noise,
+)
+_audio_anchor = _ops.define(
+    "ref2va_audio_anchor(Tensor[] latents, Tensor latents_mean, Tensor latents_std, "
+    "str backend) -> Tensor",
+    fake=_empty_audio_anchor,
+    reference=reference.audio_anchor,
+    triton=kernels.audio_anchor,
+    prepare=_with_statistics,
+)

@@ -1,12 +1,19 @@
 """What a reference's frames go through before the video VAE."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tokensieve import _ops, _validate
 from tokensieve._ops import Backend
+from tokensieve.reference import ref2va as reference
+
+if TYPE_CHECKING:
+    import tokensieve.kernels.ref2va as kernels
+else:
+    kernels = _ops.LazyModule("tokensieve.kernels.ref2va")
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -14,6 +21,7 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 MAX_PIXELS = 2**31 - 1  # A line may be one pixel, and each line takes a program.
 
 
+@_ops.public()
 def normalize_pixels(
     frames: Tensor,
     mean: Sequence[float] = IMAGENET_MEAN,
@@ -74,6 +82,9 @@ def _new_planes(frames: Tensor, *rest: object) -> Tensor:
     return frames.new_empty((1, 3, *frames.shape[:3]), dtype=torch.float32)
 
 
-_normalize_pixels = _ops.register(
-    "ref2va", "normalize_pixels(Tensor frames, float[] mean, float[] std, str backend) -> Tensor"
-)(_new_planes)
+_normalize_pixels = _ops.define(
+    "ref2va_normalize_pixels(Tensor frames, float[] mean, float[] std, str backend) -> Tensor",
+    fake=_new_planes,
+    reference=reference.normalize_pixels,
+    triton=kernels.normalize_pixels,
+)

@@ -1,16 +1,24 @@
 """The ops on streams: two public distances, and the passes that the caches make."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from tokensieve import _ops, _validate
 from tokensieve._ops import Backend
+from tokensieve.reference import step_cache as reference
 from tokensieve.reference._dtypes import wide
+
+if TYPE_CHECKING:
+    import tokensieve.kernels.step_cache as kernels
+else:
+    kernels = _ops.LazyModule("tokensieve.kernels.step_cache")
 
 Streams = Tensor | Sequence[Tensor | None]
 
 
+@_ops.public()
 def relative_l1(current: Streams, previous: Streams, *, backend: Backend = "auto") -> Tensor:
     """TeaCache's distance, Σ|current − previous| / Σ|previous|, over all elements of all streams.
 
@@ -30,6 +38,7 @@ def relative_l1(current: Streams, previous: Streams, *, backend: Backend = "auto
     return distance
 
 
+@_ops.public()
 def magnitude_ratio(current: Streams, previous: Streams, *, backend: Backend = "auto") -> Tensor:
     """MagCache's ratio: the mean of ‖current‖ / ‖previous‖ over all tokens of all streams.
 
@@ -80,21 +89,11 @@ def _pairs(current: Streams, previous: Streams, backend: str) -> tuple[list[Tens
     return now, before
 
 
-_PAIRS = "Tensor[] current, Tensor[] previous"
-
-
-@_ops.register("step_cache", f"relative_l1({_PAIRS}, str backend) -> Tensor")
-def _relative_l1(current: list[Tensor], previous: list[Tensor], backend: str) -> Tensor:
+def _empty_distance(current: list[Tensor], previous: list[Tensor], backend: str) -> Tensor:
     return current[0].new_empty((), dtype=wide(*current, *previous))
 
 
-@_ops.register("step_cache", f"magnitude_ratio({_PAIRS}, str backend) -> Tensor")
-def _magnitude_ratio(current: list[Tensor], previous: list[Tensor], backend: str) -> Tensor:
-    return current[0].new_empty((), dtype=wide(*current, *previous))
-
-
-@_ops.register("step_cache", f"l1_sums({_PAIRS}, bool copy, str backend) -> (Tensor, Tensor[])")
-def l1_sums(
+def _empty_sums(
     current: list[Tensor], previous: list[Tensor], copy: bool, backend: str
 ) -> tuple[Tensor, list[Tensor]]:
     sums = current[0].new_empty(3, dtype=wide(*current, *previous))
@@ -105,11 +104,41 @@ def _like_first(streams: list[Tensor], *rest: object) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in streams]
 
 
-snapshot, store_residuals, apply_residuals = (
-    _ops.register("step_cache", f"{start}, str backend) -> Tensor[]")(_like_first)
-    for start in (
-        "snapshot(Tensor[] streams",
-        "store_residuals(Tensor[] outputs, Tensor[] inputs",
-        "apply_residuals(Tensor[] residuals, Tensor[] inputs",
-    )
+_PAIRS = "Tensor[] current, Tensor[] previous"
+
+_relative_l1 = _ops.define(
+    f"step_cache_relative_l1({_PAIRS}, str backend) -> Tensor",
+    fake=_empty_distance,
+    reference=reference.relative_l1,
+    triton=kernels.relative_l1,
+)
+_magnitude_ratio = _ops.define(
+    f"step_cache_magnitude_ratio({_PAIRS}, str backend) -> Tensor",
+    fake=_empty_distance,
+    reference=reference.magnitude_ratio,
+    triton=kernels.magnitude_ratio,
+)
+l1_sums = _ops.define(
+    f"step_cache_l1_sums({_PAIRS}, bool copy, str backend) -> (Tensor, Tensor[])",
+    fake=_empty_sums,
+    reference=reference.l1_sums,
+    triton=kernels.l1_sums,
+)
+snapshot = _ops.define(
+    "step_cache_snapshot(Tensor[] streams, str backend) -> Tensor[]",
+    fake=_like_first,
+    reference=reference.snapshot,
+    triton=kernels.snapshot,
+)
+store_residuals = _ops.define(
+    "step_cache_store_residuals(Tensor[] outputs, Tensor[] inputs, str backend) -> Tensor[]",
+    fake=_like_first,
+    reference=reference.store_residuals,
+    triton=kernels.store_residuals,
+)
+apply_residuals = _ops.define(
+    "step_cache_apply_residuals(Tensor[] residuals, Tensor[] inputs, str backend) -> Tensor[]",
+    fake=_like_first,
+    reference=reference.apply_residuals,
+    triton=kernels.apply_residuals,
 )
