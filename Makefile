@@ -28,8 +28,8 @@ other-versions: $(OTHER_TRITON) $(OTHER_TRANSFORMERS)
 
 # Another Triton, by default the oldest that we support, ahead of the installed one on the path.
 test-triton: $(OTHER_TRITON)
-	PYTHONPATH=$(abspath $(OTHER_TRITON)) $(PYTEST) -m "not slow and not hypothesis" \
-		--ignore tests/kernels/test_parity.py tests/kernels tests/perf/test_proof.py
+	PYTHONPATH=$(abspath $(OTHER_TRITON)) $(PYTEST) -m "not slow and not long" \
+		tests/kernels tests/plans tests/perf/test_proof.py
 
 # These folders shadow packages in .venv, whose pytest plugins may then not import.
 test-transformers: $(OTHER_TRANSFORMERS)

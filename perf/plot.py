@@ -1,11 +1,11 @@
-"""Time against size, for each algorithm's sweep. It needs the `plot` extra."""
+"""Pictures of `bench` results. They need the `plot` extra."""
 
 import io
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from tokensieve.perf import results_file
+from tokensieve.perf import floors, report, results_file, summary
 from tokensieve.perf.suite import COMPILED, FLOOR, ORIGINAL, OURS, REFERENCE
 
 Json = dict[str, Any]
@@ -27,7 +27,8 @@ def series(result: Json) -> dict[tuple[str, str], list[tuple[float, float]]]:
 
 
 def render(results: Json, file_format: str) -> bytes:
-    algorithms = results["algorithms"]
+    """Time against size, for each algorithm's sweep."""
+    algorithms = floors.without_faulty(results)["algorithms"]
     figure = Figure(figsize=(max(3.2 * len(algorithms), 7), 4), layout="constrained")
     figure.suptitle(results_file.describe(results["environment"]), fontsize=9)
     lines = {}
@@ -42,6 +43,32 @@ def render(results: Json, file_format: str) -> bytes:
     panels[0].set_ylabel("median time, µs")
     if lines:
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
+    return _encode(figure, file_format)
+
+
+def headlines(results: Json, file_format: str) -> bytes:
+    """The summary's table as bars."""
+    workloads = summary.headlines(results)
+    figure = Figure(figsize=(10, 1.2 + 0.6 * len(workloads)), layout="constrained")
+    figure.suptitle(results_file.describe(results["environment"]), fontsize=9)
+    panels, bars = figure.subplots(1, 2, sharex=True, sharey=True), {}
+    for panel, (mode, title) in zip(panels, summary.MODES.items(), strict=True):
+        for row, workload in enumerate(workloads.values()):
+            for place, name in enumerate(summary.CONTENDERS):
+                y, time = row + (place - 1) * 0.28, summary.median(workload, name, mode)
+                if time:
+                    bars[name] = panel.barh(y, time, 0.26, color=COLOURS[name])
+                label = report.duration({"median_us": time}) if time else report.UNKNOWN
+                panel.text(time or 10, y, f" {label}", va="center", fontsize=8)
+        panel.set(title=title, xscale="log", xlim=(10, 1e6), xlabel="median time, µs (log scale)")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(workloads)), list(workloads))
+    panels[0].invert_yaxis()
+    figure.legend(bars.values(), bars, loc="outside lower center", ncols=3, frameon=False)
+    return _encode(figure, file_format)
+
+
+def _encode(figure: Figure, file_format: str) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format=file_format, dpi=90)
     return content.getvalue()

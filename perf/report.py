@@ -6,9 +6,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from tokensieve.perf import results_file
+from tokensieve.perf import floors, results_file
 from tokensieve.perf.check import Outcome
 from tokensieve.perf.compare import Change
+from tokensieve.perf.suite import FLOOR
 
 UNKNOWN = "not measured"
 
@@ -18,11 +19,10 @@ Json = dict[str, Any]
 def render(results: Json) -> str:
     environment = results["environment"]
     parts = []
-    for algorithm, result in results["algorithms"].items():
+    for algorithm, result in floors.without_faulty(results)["algorithms"].items():
         parts += [
             f"## {algorithm} on {environment['gpu'] or 'a CPU'}",
-            f"{results_file.describe(environment)}. "
-            f"Copy bandwidth: {result['copy_bandwidth'] / 1e9:,.1f} GB/s. "
+            f"{results_file.describe(environment)}. {_bandwidth(result)} "
             f"The eager original is {result['original']}.",
             _times(result["workloads"], on_gpu=environment["gpu"] is not None),
             _goals(result["workloads"]),
@@ -43,8 +43,8 @@ def changes(results: Sequence[Change]) -> str:
     rows = [
         [
             *change[:3],
-            _time({"median_us": change.old_us}),
-            "fails" if change.new_us is None else _time({"median_us": change.new_us}),
+            duration({"median_us": change.old_us}),
+            "fails" if change.new_us is None else duration({"median_us": change.new_us}),
             "REGRESSED" if change.regressed else "ok",
         ]
         for change in results
@@ -56,20 +56,30 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
 
 
+def _bandwidth(result: Json) -> str:
+    measured = f"{result['copy_bandwidth'] / 1e9:,.1f} GB/s"
+    if "beaten_by" not in result:
+        return f"Copy bandwidth: {measured}."
+    return (
+        f"No floor is shown: the copy bandwidth of {measured} is a fault of the measurement, "
+        f"since “{result['beaten_by']}” ran faster than it allows."
+    )
+
+
 def _times(workloads: list[Json], on_gpu: bool) -> str:
     headers = ["Workload", "Contender", "Eager call (p10 to p90)", "Graph replay", "Peak memory"]
-    rows = [
-        [
-            workload["name"],
-            name,
-            _time(timings.get("eager")) or timings.get("error", ""),
-            _time(timings.get("graph")) or timings.get("error", "") * ("eager" in timings),
-            _size(timings["peak_bytes"]) if "peak_bytes" in timings else "",
-        ]
-        for workload in workloads
-        for name, timings in workload["timings"].items()
-    ]
-    rows += [[w["name"], "", w["error"].splitlines()[0], "", ""] for w in workloads if "error" in w]
+    rows = []
+    for workload in workloads:
+        for name, timings in workload["timings"].items():
+            missing = "" if name == FLOOR else timings.get("error", UNKNOWN)
+            eager = duration(timings.get("eager")) or missing
+            graph = duration(timings.get("graph")) or (missing if "eager" in timings else "")
+            peak = _size(timings["peak_bytes"]) if "peak_bytes" in timings else ""
+            rows.append([workload["name"], name, eager, graph, peak])
+        if "error" in workload:
+            rows.append([workload["name"], "", workload["error"].splitlines()[0], "", ""])
+        elif on_gpu and not workload["timings"]:
+            rows.append([workload["name"], "", UNKNOWN, UNKNOWN, ""])
     width = 5 if on_gpu else 3
     return table(headers[:width], [row[:width] for row in rows])
 
@@ -93,7 +103,7 @@ def _static(static: Json, workloads: list[Json]) -> Iterator[str]:
     sizes = {workload["name"]: workload for workload in workloads}
     yield f"### Compiled for {static['target']}, not run"
     yield table(
-        ["Workload", "Launches", "Must move", "Allocates", "Spills", "Host time", "GPU time"],
+        ["Workload", "Launches", "Must move", "Allocates", "Spills", "Host time", "With no plan"],
         [
             [
                 entry["workload"],
@@ -101,8 +111,10 @@ def _static(static: Json, workloads: list[Json]) -> Iterator[str]:
                 _size(sizes[entry["workload"]]["floor_bytes"]),
                 _size(entry["allocated_bytes"]),
                 sum(launch["spilled"] for launch in entry["launches"]),
-                _time({"median_us": entry["host_us"]}) if entry.get("host_us") else "",
-                UNKNOWN,
+                *(
+                    duration({"median_us": entry[key]}) if entry.get(key) else ""
+                    for key in ("host_us", "unplanned_host_us")
+                ),
             ]
             for entry in static["compiled"]
         ],
@@ -136,7 +148,7 @@ def _launch(launch: Json, workload: str) -> list[object]:
     ]
 
 
-def _time(timing: Json | None) -> str:
+def duration(timing: Json | None) -> str:
     if timing is None:
         return ""
     scale, unit = (1e3, "ms") if timing["median_us"] >= 1e3 else (1, "µs")

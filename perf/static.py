@@ -1,13 +1,15 @@
 """What can be known of an algorithm's kernels without a GPU. None of it is a kernel's speed."""
 
 import functools
-import math
+import itertools
 import timeit
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from tokensieve.kernels import _plans
 from tokensieve.perf import proof, suite
 from tokensieve.perf.proof.targets import TARGETS
 
@@ -20,7 +22,7 @@ def facts(algorithm: str) -> dict[str, Any]:
         compiled = compiler.submit(compile_workloads, algorithm, TARGET).result()
         traffic, *more = counted.result()
         times = compiler.submit(host_times, algorithm).result()  # Last, on a quiet machine.
-    compiled = [{**entry, "host_us": time} for entry, time in zip(compiled, times, strict=True)]
+    compiled = [entry | time for entry, time in zip(compiled, times, strict=True)]
     return {"target": TARGET, "compiled": compiled, "traffic": traffic, "more_traffic": more}
 
 
@@ -58,22 +60,27 @@ def compile_workloads(algorithm: str, target: str) -> list[dict[str, Any]]:
     return results
 
 
-def host_times(algorithm: str) -> list[float | None]:
+def host_times(algorithm: str) -> list[dict[str, float | None]]:
     """Microseconds of Python in a call, Triton's own included, with a driver that does nothing.
 
-    It is the best of 300 batches, which take turns, so that a busy spell spares some of each.
-    Large workloads get None: a CPU maps their outputs slowly.
+    It is the best of 300 batches, with a plan and without. They take turns, so that a busy spell
+    spares some of each. Large workloads get None: a CPU maps their outputs slowly.
     """
     from tokensieve.perf.proof.recorder import idle_driver
 
     definition = suite.load(algorithm)
     small = [each for each in definition.workloads if each.captures and each.floor_bytes < 2**25]
     calls = {workload.name: uninitialised_call(definition, workload) for workload in small}
-    best = dict.fromkeys(calls, math.inf)
+    paths = {"host_us": nullcontext, "unplanned_host_us": _plans.suspended}
+    best: dict[tuple[str, str], float] = {}
     with idle_driver(TARGET):
-        for name, call in list(calls.items()) * 300:
-            best[name] = min(best[name], round(timeit.timeit(call, number=20) / 20 * 1e6, 1))
-    return [best.get(workload.name) for workload in definition.workloads]
+        for _, (name, call), (key, path) in itertools.product(
+            range(300), calls.items(), paths.items()
+        ):
+            with path():
+                time = round(timeit.timeit(call, number=20) / 20 * 1e6, 1)
+            best[name, key] = min(best.get((name, key), time), time)
+    return [{key: best.get((each.name, key)) for key in paths} for each in definition.workloads]
 
 
 def count_bytes(algorithm: str) -> list[dict[str, Any]]:

@@ -128,5 +128,5 @@ def test_links(page):
 
 def test_the_pages_show_the_committed_results():
     for page, expected in pages.updated(ROOT / "docs").items():
-        assert "\n|" in expected.partition(pages.MARKER)[2]
+        assert "\n|" in expected.partition("<!-- `make docs` generates")[2]
         assert page.read_text("utf-8") == expected, "run make docs"

@@ -1,0 +1,43 @@
+"""What the pages say of the H200's results."""
+
+import copy
+import importlib
+
+import torch
+
+from tokensieve.autotune import TUNABLES, Gpu, store
+from tokensieve.perf import report, results_file, suite, summary
+
+H200 = results_file.load(results_file.FOLDER / "nvidia-h200.json", "tokensieve.bench")
+
+
+def test_the_summary_gives_each_time_its_gpu_and_commit_and_invents_none():
+    text = summary.render(H200)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
+    device = next(i for i, row in enumerate(rows) if row and "vidcom2" in row[0])
+    assert rows[device][2:] == ["**80.6 µs**", "not measured", "488.0 µs (6.1×)"]
+    assert rows[device + 1][2:] == ["**1.5 ms**", "4.2 ms (2.9×)", "2.7 ms (1.8×)"]
+    assert "NVIDIA H200; torch 2.11.0+cu130, Triton 3.6.0, commit 3e5e977" in text
+
+
+def test_a_bandwidth_that_we_beat_gives_no_floor():
+    text = report.render(H200)
+    assert "| floor" not in text
+    assert text.count("is a fault of the measurement") == len(H200["algorithms"])
+
+    sound = copy.deepcopy(H200)
+    for result in sound["algorithms"].values():
+        for workload in result["workloads"]:
+            for floor in workload["timings"].get("floor", {}).values():
+                floor["median_us"] /= 2
+    assert report.render(sound).count("| floor") == 9
+    assert "fault" not in report.render(sound)
+
+
+def test_every_shipped_config_is_still_a_candidate():
+    for algorithm in suite.algorithms():
+        importlib.import_module(f"tokensieve.kernels.{algorithm}")
+    assert store.shipped()
+    for place, variant, config, *_ in store.shipped():
+        key = (Gpu(place.gpu, 132, 232_448), getattr(torch, place.dtype), *place.sizes)
+        assert TUNABLES[place.kernel].candidates(key)[variant] == config
