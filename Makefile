@@ -29,7 +29,8 @@ other-versions: $(OTHER_TRITON) $(OTHER_TRANSFORMERS)
 # Another Triton, by default the oldest that we support, ahead of the installed one on the path.
 test-triton: $(OTHER_TRITON)
 	PYTHONPATH=$(abspath $(OTHER_TRITON)) $(PYTEST) -m "not slow and not long" \
-		tests/kernels tests/plans tests/perf/test_proof.py
+		tests/kernels tests/plans tests/*/test_kernels.py tests/*/test_compiles.py \
+		tests/perf/test_proof.py
 
 # These folders shadow packages in .venv, whose pytest plugins may then not import.
 test-transformers: $(OTHER_TRANSFORMERS)
@@ -64,7 +65,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 docs: $(READY)
-	$(BIN)/python -m tokensieve.perf.pages docs
+	$(BIN)/python -m tokensieve.perf.output.pages docs
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

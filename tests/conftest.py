@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tokensieve.perf import proof
-from tokensieve.perf.check import kernels_on
+from tokensieve.perf.harness.check import kernels_on
 
 # So that no test reads or writes the cache of whoever runs it.
 CACHE = tempfile.TemporaryDirectory(prefix="tokensieve-tests-")

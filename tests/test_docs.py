@@ -12,7 +12,7 @@ import tokensieve
 from tests.helpers import ROOT
 from tokensieve import cli
 from tokensieve.autotune import TUNABLES
-from tokensieve.perf import pages
+from tokensieve.perf.output import pages
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 

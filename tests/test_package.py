@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 
 from tests.helpers import ROOT, python
-from tokensieve.perf import suite
+from tokensieve.perf.harness import suite
 
 
 def imports(path):

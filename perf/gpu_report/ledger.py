@@ -10,9 +10,10 @@ from typing import Any
 import tokensieve
 from tokensieve import _files
 from tokensieve.autotune import store
-from tokensieve.perf import bench, check, junit, report, results_file, suite, tune
 from tokensieve.perf.gpu_report import units
 from tokensieve.perf.gpu_report.units import CHECKS, Json, Unit
+from tokensieve.perf.harness import bench, check, results_file, suite, tune
+from tokensieve.perf.output import junit, report
 
 REHEARSAL = "tokensieve.rehearsal"
 """The format of every file of a rehearsal, which nothing that reads results accepts."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokensieve.perf import bench, candidates, check, results_file, suite, tune
-from tokensieve.perf.meter import Meter, Rehearsal
+from tokensieve.perf.harness import bench, candidates, check, results_file, suite, tune
+from tokensieve.perf.harness.meter import Meter, Rehearsal
 from tokensieve.perf.proof.targets import TARGETS, Target
 
 STAGES = ("compile", "parity", "graphs", "tune", "bench", "sweep")

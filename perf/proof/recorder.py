@@ -71,8 +71,8 @@ def hash_kernels_in_order() -> None:
 
     Before Triton 3.8, a kernel's key depends on which of its helpers were hashed before it.
     """
-    for found in pkgutil.iter_modules(kernels.__path__):
-        module = importlib.import_module(f"{kernels.__name__}.{found.name}")
+    for found in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
+        module = importlib.import_module(found.name)
         for value in list(vars(module).values()):
             if isinstance(value, triton.JITFunction):
                 hash(value)

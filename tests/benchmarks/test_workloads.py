@@ -9,8 +9,8 @@ import itertools
 import pytest
 import torch
 
-from tokensieve.perf import bench, suite, timing
-from tokensieve.perf.meter import Meter
+from tokensieve.perf.harness import bench, suite, timing
+from tokensieve.perf.harness.meter import Meter
 
 METER = Meter(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 RUNS = [

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from tokensieve.cli import main
-from tokensieve.perf import report, timing, vidcom2
-from tokensieve.perf.parity import ParityError
+from tokensieve.perf.harness import timing
+from tokensieve.perf.harness.parity import ParityError
+from tokensieve.perf.output import report
+from tokensieve.perf.suites import vidcom2
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 
 from tests.helpers import python
 from tokensieve.cli import main
-from tokensieve.perf import vidcom2
-from tokensieve.perf.suite import Case
+from tokensieve.perf.harness.suite import Case
+from tokensieve.perf.suites import vidcom2
 
 
 def test_without_a_gpu_it_interprets_and_says_so(tmp_path):

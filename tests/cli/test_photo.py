@@ -11,8 +11,9 @@ import pillow_heif
 from PIL import ExifTags, Image
 
 from tests.cli.media import COLOURS, encoded, grey_ink_profile, png, quarters, write_video
-from tokensieve.cli import _photo, _video
 from tokensieve.cli._common import CommandError
+from tokensieve.cli.media import photo as _photo
+from tokensieve.cli.media import video as _video
 from tokensieve.perf import data
 
 pillow_heif.register_heif_opener()

@@ -13,9 +13,10 @@ from PIL import ExifTags, Image
 
 from tests.cli.media import COLOURS, encoded, quarters, write_audio, write_video
 from tests.helpers import python
-from tokensieve.cli import _picture, _video, main, prune
+from tokensieve.cli import _picture, main, prune
 from tokensieve.cli._common import CommandError
 from tokensieve.cli._smolvlm import SmolVLM
+from tokensieve.cli.media import video as _video
 from tokensieve.cli.prune import DEFAULT_MODEL
 from tokensieve.integrations.transformers import prune_inputs
 from tokensieve.perf import data

@@ -6,8 +6,9 @@ import triton
 
 from tokensieve.autotune import TUNABLES, store
 from tokensieve.cli import main
-from tokensieve.kernels import _device, _ref2va_pixels
-from tokensieve.perf.meter import Rehearsal
+from tokensieve.kernels import _device
+from tokensieve.kernels.ref2va import _pixels
+from tokensieve.perf.harness.meter import Rehearsal
 
 SHAPE = ["tune", "ref2va", "--shape", "1x2x2", "--dtype", "float32"]
 
@@ -21,7 +22,7 @@ class BiggerIsFaster(Rehearsal):
 
 
 def pixels_config():
-    return _ref2va_pixels.pixels_config(_device.INTERPRETER, torch.uint8, 32 * 32 * 3)
+    return _pixels.pixels_config(_device.INTERPRETER, torch.uint8, 32 * 32 * 3)
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +55,7 @@ def test_tune_show_and_clear(gpu, capsys, monkeypatch):
 
 @pytest.mark.interpreter
 def test_a_config_that_gives_wrong_results_is_never_chosen(gpu, monkeypatch, capsys):
-    right = _ref2va_pixels.write_planes
+    right = _pixels.write_planes
 
     def faulty(*arguments):
         return right(*arguments) + 1e-6 * (pixels_config()["num_warps"] == 8)

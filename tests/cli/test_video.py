@@ -3,8 +3,8 @@ import pytest
 pytest.importorskip("av")
 
 from tests.cli.media import remux, write_audio, write_video
-from tokensieve.cli import _video
 from tokensieve.cli._common import CommandError
+from tokensieve.cli.media import video as _video
 from tokensieve.perf import data
 
 BUNNY = data.FOLDER / "bunny.mp4"

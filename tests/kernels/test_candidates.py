@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tokensieve.autotune import TUNABLES, tuner
-from tokensieve.perf import candidates, static, suite
+from tokensieve.perf.harness import candidates, static, suite
 from tokensieve.perf.proof.interpreter import checked
 from tokensieve.perf.proof.recorder import without_launches
 from tokensieve.perf.proof.targets import TARGETS

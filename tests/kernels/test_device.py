@@ -11,7 +11,10 @@ PROGRAM = """
 import torch
 from tests.helpers import astronaut
 from tokensieve import cdpruner
-from tokensieve.perf import data, step_cache, unmask, vidcom2
+from tokensieve.perf import data
+from tokensieve.perf.suites import step_cache
+from tokensieve.perf.suites import unmask
+from tokensieve.perf.suites import vidcom2
 tokens = data.load("features.pt")["bunny"][:2, :20, :70]
 tokens[1, 2, 3], tokens[0, 5] = torch.nan, 0
 for dtype in (torch.float32, torch.float16, torch.bfloat16):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokensieve.perf import suite
+from tokensieve.perf.harness import suite
 
 LONG = {"816 of 1,088 with rank 576"}
 CASES = [

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tokensieve.kernels import _rounds
-from tokensieve.perf.check import kernels_on
+from tokensieve.perf.harness.check import kernels_on
 from tokensieve.perf.proof.interpreter import checked
 
 

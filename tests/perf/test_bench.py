@@ -5,9 +5,12 @@ import pytest
 import torch
 
 from tests.helpers import astronaut, bunny
-from tokensieve.perf import bench, cdpruner, data, report, results_file, timing, unmask, vidcom2
-from tokensieve.perf._vidcom2_original import eager_mask
-from tokensieve.perf.suite import FLOOR, ORIGINAL, OURS, Goal
+from tokensieve.perf import data
+from tokensieve.perf.harness import bench, results_file, timing
+from tokensieve.perf.harness.suite import FLOOR, ORIGINAL, OURS, Goal
+from tokensieve.perf.output import report
+from tokensieve.perf.suites import cdpruner, unmask, vidcom2
+from tokensieve.perf.suites.vidcom2.original import eager_mask
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 

@@ -9,9 +9,10 @@ import torch
 
 from tests.helpers import ROOT, python
 from tokensieve.cli import main
-from tokensieve.perf import bench, junit, plot, report, results_file, suite
-from tokensieve.perf.check import Outcome
-from tokensieve.perf.compare import changes
+from tokensieve.perf.harness import bench, results_file, suite
+from tokensieve.perf.harness.check import Outcome
+from tokensieve.perf.harness.compare import changes
+from tokensieve.perf.output import junit, plot, report
 
 CPU = torch.device("cpu")
 

@@ -11,11 +11,12 @@ import torch
 from tests.helpers import ROOT, python
 from tokensieve.autotune import Gpu, store
 from tokensieve.cli import main
-from tokensieve.kernels._ref2va_pixels import pixels_config
-from tokensieve.perf import pages, results_file, suite
+from tokensieve.kernels.ref2va._pixels import pixels_config
 from tokensieve.perf.gpu_report import stages, units
 from tokensieve.perf.gpu_report.ledger import Ledger, save
 from tokensieve.perf.gpu_report.units import Machine, Unit
+from tokensieve.perf.harness import results_file, suite
+from tokensieve.perf.output import pages
 
 ENVIRONMENT = {**results_file.new("bench", torch.device("cpu"))["environment"], "gpu": "Some GPU"}
 MACHINE = Machine(ENVIRONMENT, None, 0)

@@ -7,8 +7,13 @@ import torch
 
 from tests.helpers import bunny
 from tokensieve import vidcom2
-from tokensieve.perf.parity import ParityError, require_close, require_equal, require_smallest
-from tokensieve.perf.vidcom2 import verify
+from tokensieve.perf.harness.parity import (
+    ParityError,
+    require_close,
+    require_equal,
+    require_smallest,
+)
+from tokensieve.perf.suites.vidcom2 import verify
 
 ONES = torch.ones(4)
 

@@ -13,7 +13,9 @@ from tokensieve.cli import main
 from tokensieve.cli.quality import PAIRS
 from tokensieve.integrations.transformers import prune_inputs
 from tokensieve.integrations.transformers._prompts import Item
-from tokensieve.perf import quality, quality_tables, results_file
+from tokensieve.perf import quality
+from tokensieve.perf.harness import results_file
+from tokensieve.perf.quality import tables as quality_tables
 
 
 def test_kl_is_from_the_truth_and_both_measures_are_means_over_tokens():

@@ -10,7 +10,7 @@ import tokensieve
 
 @pytest.mark.parametrize("algorithm", tokensieve.__all__)
 def test_a_scene_repeats_and_tells_its_inputs_apart(algorithm):
-    suite = importlib.import_module(f"tokensieve.perf.{algorithm}")
+    suite = importlib.import_module(f"tokensieve.perf.suites.{algorithm}")
     op, first, second = suite._scene(torch.device("cpu"), "reference")
     assert (first.shape, first.dtype) == (second.shape, second.dtype)
     expected = [output.clone() for output in op(first)]

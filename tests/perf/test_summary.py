@@ -6,7 +6,8 @@ import importlib
 import torch
 
 from tokensieve.autotune import TUNABLES, Gpu, store
-from tokensieve.perf import report, results_file, suite, summary
+from tokensieve.perf.harness import results_file, suite
+from tokensieve.perf.output import report, summary
 
 H200 = results_file.load(results_file.FOLDER / "nvidia-h200.json", "tokensieve.bench")
 

@@ -22,7 +22,7 @@ from tests.plans.test_launches import bound, check, plain
 from tokensieve import cdpruner, step_cache, unmask, vidcom2
 from tokensieve.autotune import TUNABLES, tuner
 from tokensieve.kernels import _device, _plans
-from tokensieve.kernels._vidcom2_channels import _mark_kernel
+from tokensieve.kernels.vidcom2._channels import _mark_kernel
 from tokensieve.perf.proof import recorder
 
 BODIES = {}

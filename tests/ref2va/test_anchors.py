@@ -6,10 +6,16 @@ import torch
 
 from tests.helpers import assert_same, randn
 from tokensieve import ref2va
-from tokensieve.perf import _ref2va_original as original
-from tokensieve.perf._ref2va_parity import require_anchor, verify_visual
-from tokensieve.perf.parity import ParityError
-from tokensieve.perf.ref2va import GOLDEN, empty_noise_cache, frames, moments, statistics
+from tokensieve.perf.harness.parity import ParityError
+from tokensieve.perf.suites.ref2va import (
+    GOLDEN,
+    empty_noise_cache,
+    frames,
+    moments,
+    original,
+    statistics,
+)
+from tokensieve.perf.suites.ref2va.parity import require_anchor, verify_visual
 from tokensieve.reference.ref2va import patchify
 
 MEAN, STD = statistics("latents")
@@ -120,7 +126,7 @@ def test_the_oracle_refuses_one_wrong_value(monkeypatch, error):
 def test_the_oracle_bounds_the_share_of_tips_and_allows_for_cancellation(monkeypatch):
     (x,) = moments((2, 48, 84))
     with monkeypatch.context() as patches:
-        patches.setattr("tokensieve.perf._ref2va_parity.TIPPED_SHARE", 1e-5)
+        patches.setattr("tokensieve.perf.suites.ref2va.parity.TIPPED_SHARE", 1e-5)
         with pytest.raises(ParityError, match="roundings are tipped"):
             verify_visual([x], MEAN, STD, backend="reference")
     x[:, :24], x[:, 24:] = x[:, :24] * 400, 12.3

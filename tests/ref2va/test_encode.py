@@ -16,8 +16,8 @@ from PIL import Image
 
 from tests.helpers import assert_same, randn
 from tokensieve.perf import data
-from tokensieve.perf._ref2va_parity import require_anchor
-from tokensieve.perf.ref2va import statistics
+from tokensieve.perf.suites.ref2va import statistics
+from tokensieve.perf.suites.ref2va.parity import require_anchor
 from tokensieve.ref2va import IMAGENET_MEAN, IMAGENET_STD, Lazy, Reference, encode
 from tokensieve.reference.ref2va import patchify
 

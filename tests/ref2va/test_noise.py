@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers import assert_same
 from tokensieve import ref2va
-from tokensieve.perf.ref2va import moments, statistics
+from tokensieve.perf.suites.ref2va import moments, statistics
 from tokensieve.ref2va import _noise
 
 CPU = torch.device("cpu")

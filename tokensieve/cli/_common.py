@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from tokensieve import _files
-from tokensieve.perf import proof, results_file, suite
+from tokensieve.perf import proof
+from tokensieve.perf.harness import results_file, suite
 
 
 class CommandError(Exception):

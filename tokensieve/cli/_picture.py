@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from tokensieve.cli._common import CommandError, write_file
-from tokensieve.cli._video import Clip
+from tokensieve.cli.media.video import Clip
 
 CELL, GAP, CAPTION = 384, 8, 24
 CLIP_CAPTION_WIDTH, PHOTO_CAPTION_WIDTH = 160, 200

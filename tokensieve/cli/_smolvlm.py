@@ -15,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.video_utils import VideoMetadata
 
 from tokensieve.cli._common import CommandError, say
-from tokensieve.cli._video import Clip
+from tokensieve.cli.media.video import Clip
 from tokensieve.integrations.transformers import _families
 from tokensieve.perf.quality import prefill_seconds
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from tokensieve.cli import _common
 from tokensieve.cli._common import CommandError, say
-from tokensieve.perf import bench, compare, report, results_file
-from tokensieve.perf.parity import ParityError
+from tokensieve.perf.harness import bench, compare, results_file
+from tokensieve.perf.harness.parity import ParityError
+from tokensieve.perf.output import report
 
 Json = dict[str, Any]
 
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(report.render(results))
     _common.write_json(arguments.json, results)
     if arguments.plot:
-        plot = importlib.import_module("tokensieve.perf.plot")
+        plot = importlib.import_module("tokensieve.perf.output.plot")
         _common.write_file(arguments.plot, plot.render(results, arguments.plot.suffix[1:].lower()))
     if not old:
         return 0

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from tokensieve.cli import _common
 from tokensieve.cli._common import CommandError, say
-from tokensieve.perf import check, junit, report, results_file
+from tokensieve.perf.harness import check, results_file
+from tokensieve.perf.output import junit, report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

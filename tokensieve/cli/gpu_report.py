@@ -9,10 +9,10 @@ from pathlib import Path
 from tokensieve.autotune import store
 from tokensieve.cli import _common
 from tokensieve.cli._common import CommandError, say
-from tokensieve.perf import results_file
 from tokensieve.perf.gpu_report import stages, units
 from tokensieve.perf.gpu_report.ledger import Ledger, save
 from tokensieve.perf.gpu_report.workers import WorkerError
+from tokensieve.perf.harness import results_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from tokensieve import _ops
 from tokensieve.cli import _common
 from tokensieve.cli._common import CommandError, say
 from tokensieve.integrations.transformers import _methods, prune_inputs
-from tokensieve.perf.check import kernels_on
+from tokensieve.perf.harness.check import kernels_on
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 EXTRA_MODULES = ("av", "num2words", "PIL", "torchvision", "transformers")
@@ -40,13 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _validate(arguments)
-    from tokensieve.cli import _photo, _picture, _video
+    from tokensieve.cli import _picture
+    from tokensieve.cli.media import photo, video
 
     if arguments.picture:
         _picture.image_format(arguments.picture)
-    media = _photo.read(arguments.input) or _video.read(arguments.input, arguments.frames)
-    photo = not isinstance(media, _video.Clip)
-    if isinstance(media, _video.Clip):
+    media = photo.read(arguments.input) or video.read(arguments.input, arguments.frames)
+    is_photo = not isinstance(media, video.Clip)
+    if isinstance(media, video.Clip):
         say(f"Decoded {media.seconds:.1f} s of video, frames taken: {len(media.frames)}")
     else:
         say(f"Decoded a photo, pixels taken: {media.width}x{media.height}")
@@ -71,13 +72,13 @@ def run(arguments: argparse.Namespace) -> int:
     say("Timing the prefill, and answering")
     before, after = (model.prefill_seconds(inputs) * 1e3 for inputs in (whole, pruned))
     counts = " ".join(map(str, mask.sum(1).tolist()))
-    print(f"{'Image' if photo else 'Video'} tokens:  {mask.numel():,} -> {int(mask.sum()):,}")
-    print(f"Kept by tile:  {counts} (global view last)" if photo else f"Kept by frame: {counts}")
+    print(f"{'Image' if is_photo else 'Video'} tokens:  {mask.numel():,} -> {int(mask.sum()):,}")
+    print(f"Kept by tile:  {counts} (global view last)" if is_photo else f"Kept by frame: {counts}")
     print(f"Prompt tokens: {pruned.kept.numel():,} -> {int(pruned.kept.sum()):,}")
     print(f"Prefill:       {before:,.0f} ms -> {after:,.0f} ms (language model only, on {device})")
     print(f"Answer:        {model.answer(pruned)}")
     if arguments.picture:
-        if isinstance(media, _video.Clip):
+        if isinstance(media, video.Clip):
             sheet = _picture.draw_clip(media, mask)
         else:
             sheet = _picture.draw_photo(media, mask, question.columns)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from tokensieve.cli import _common, prune
 from tokensieve.cli._common import CommandError, say
-from tokensieve.perf import data, quality, quality_tables, results_file
-from tokensieve.perf.timing import synchronize
+from tokensieve.perf import data, quality
+from tokensieve.perf.harness import results_file
+from tokensieve.perf.harness.timing import synchronize
+from tokensieve.perf.quality import tables as quality_tables
 
 CLIP, FRAMES = "bunny.mp4", 16
 DESCRIBE = "Describe this image in detail."
@@ -53,7 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     say(f"Loading {arguments.model}")
     import transformers
 
-    from tokensieve.cli import _photo, _smolvlm, _video
+    from tokensieve.cli import _smolvlm
+    from tokensieve.cli.media import photo, video
 
     model = _smolvlm.SmolVLM(arguments.model, device)
     results = results_file.new("quality", device)
@@ -63,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"Question {index + 1} of {arguments.pairs}, on {name}: {text}")
         if name not in encoded:
             path = (data.FOLDER if name == CLIP else photos) / name
-            media = _photo.read(path) or _video.read(path, FRAMES)
+            media = photo.read(path) or video.read(path, FRAMES)
             start = time.perf_counter()
             tokens = model.ask(media, text).tokens
             synchronize(device)

@@ -11,9 +11,10 @@ import torch
 from tokensieve.autotune import store
 from tokensieve.cli import _common
 from tokensieve.cli._common import CommandError, say
-from tokensieve.perf import bench, report, suite, tune
-from tokensieve.perf.meter import Meter
-from tokensieve.perf.suite import Suite, Workload
+from tokensieve.perf.harness import bench, suite, tune
+from tokensieve.perf.harness.meter import Meter
+from tokensieve.perf.harness.suite import Suite, Workload
+from tokensieve.perf.output import report
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 

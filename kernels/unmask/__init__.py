@@ -1,0 +1,88 @@
+"""The unmask step in two launches, with no host sync.
+
+| Stage | One program owns | Reads the logits |
+|---|---|---|
+| `_predict` | a masked cell | once |
+| `_reveal` | a canvas | never |
+
+The functions match those of `tokensieve.reference.unmask`, and assume valid, non-empty input.
+`u_logits` is None when there is no guidance, and `uniforms` when the temperature is 0.
+"""
+
+from torch import Tensor
+
+from tokensieve.kernels import _device
+from tokensieve.kernels.unmask._logits import branch
+from tokensieve.kernels.unmask._predict import predict
+from tokensieve.kernels.unmask._reveal import reveal
+from tokensieve.kernels.unmask._rows import Noise, with_stride
+
+
+def predict_tokens_with_scoring(
+    c_logits: Tensor,
+    u_logits: Tensor | None,
+    mask_id: int,
+    guidance_scale: float,
+    class_temperature: float,
+    top_k: int,
+    uniforms: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`[B, C, T, V]` -> tokens and confidence, both `[B, C, T]`."""
+    with _device.enter(c_logits.device) as gpu:
+        return predict(
+            gpu, branch(c_logits), branch(u_logits), c_logits.shape[:3], mask_id,
+            guidance_scale, class_temperature, top_k, _supplied(uniforms),
+        )  # fmt: skip
+
+
+def apply_reveal(
+    tokens: Tensor,
+    predicted: Tensor,
+    confidence: Tensor,
+    reveal_count: int,
+    mask_id: int,
+    layer_penalty_factor: float,
+    position_temperature: float,
+    uniforms: Tensor | None,
+) -> None:
+    """Write the predictions of each canvas's best-ranked masked cells into `tokens`."""
+    with _device.enter(tokens.device) as gpu:
+        reveal(
+            gpu, tokens, predicted, confidence, reveal_count, mask_id,
+            layer_penalty_factor, position_temperature, _supplied(uniforms),
+        )  # fmt: skip
+
+
+def step(
+    tokens: Tensor,
+    c_logits: Tensor,
+    u_logits: Tensor | None,
+    mask_id: int,
+    reveal_counts: Tensor,
+    seeds: Tensor,
+    step_index: int,
+    row_steps: Tensor | None,
+    lengths: Tensor | None,
+    c_offsets: Tensor | None,
+    u_offsets: Tensor | None,
+    guidance_scale: float,
+    class_temperature: float,
+    top_k: int,
+    layer_penalty_factor: float,
+    position_temperature: float,
+) -> None:
+    """Predict and reveal, with Philox noise. A row is at step `step_index + row_steps[row]`."""
+    noise = Noise(None, *with_stride(seeds), *with_stride(row_steps))
+    with _device.enter(tokens.device) as gpu:
+        predicted, confidence = predict(
+            gpu, branch(c_logits, c_offsets), branch(u_logits, u_offsets), tokens.shape, mask_id,
+            guidance_scale, class_temperature, top_k, noise, step_index, tokens, lengths,
+        )  # fmt: skip
+        reveal(
+            gpu, tokens, predicted, confidence, reveal_counts, mask_id,
+            layer_penalty_factor, position_temperature, noise, step_index, lengths,
+        )  # fmt: skip
+
+
+def _supplied(uniforms: Tensor | None) -> Noise:
+    return Noise(None if uniforms is None else uniforms.contiguous())

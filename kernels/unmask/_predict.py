@@ -1,0 +1,313 @@
+"""The unmask step's first launch: a token and a confidence for each masked cell.
+
+*Candidates* are the classes other than the mask. The mask class only joins the normaliser, so
+OmniVoice's 1,025 classes fill a block of 1,024.
+
+Sampling is a race. With E exponential, the largest of the *odds* exp(x / τ) / E is the argmax of
+x / τ plus Gumbel noise. If k or more classes rank ahead of the winner, the top k are all among
+those, so the race is run again between them with the same noise. The first winner inside the
+top k is the winner of the top k. Each loser so raises an exact threshold, and nothing is sorted.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokensieve.autotune import Config, Gpu, tunable
+from tokensieve.kernels._primitives import INFINITY, PADDING_KEY, Constant, is_finite
+from tokensieve.kernels.unmask._logits import (
+    LOWEST_FLOAT32,
+    Branch,
+    Cell,
+    first_class,
+    guide,
+    load_pair,
+)
+from tokensieve.kernels.unmask._rows import (
+    Noise,
+    Stream,
+    class_uniforms,
+    entry,
+    exponential,
+    stream_of,
+    with_stride,
+)
+
+LOG2_E = Constant(math.log2(math.e))  # `tl.exp2` is one instruction, and `tl.exp` is five.
+UNIT = Constant(2.0**48)  # Of the integer sum. A block of up to 2¹⁴ terms fits in an int64.
+
+
+class Tally(NamedTuple):
+    """What the blocks so far say of a cell."""
+
+    c_max: tl.tensor
+    u_max: tl.tensor
+    """They are taken off the logits first, so that a large common offset costs no digits."""
+    best: tl.tensor
+    token: tl.tensor
+    """The largest guided logit of a candidate, and its class."""
+    total: tl.tensor
+    """The sum of exp(x − best) over the candidates."""
+    odds: tl.tensor
+    winner: tl.tensor
+    """The race's leader."""
+
+
+class Race(NamedTuple):
+    """One cell's noise: its supplied uniforms if there are any, and otherwise Philox's."""
+
+    uniforms_ptr: tl.tensor | None
+    stream: Stream
+    sharpness: tl.tensor
+    """log₂(e) / τ."""
+
+
+# A config must not depend on the batch: where a cell has several blocks, their size sets its bits.
+@tunable("unmask.greedy", "num_warps")
+def greedy_config(gpu: Gpu, dtype: torch.dtype, candidates: int) -> Config:
+    block = min(max(candidates, 32), 8192)
+    return {"BLOCK": block, "num_warps": max(block // 1024, 1)}
+
+
+@tunable("unmask.sampled", "num_warps")
+def sampled_config(gpu: Gpu, dtype: torch.dtype, candidates: int) -> Config:
+    if candidates > 8192:
+        return {"BLOCK": 2048, "num_warps": 8}
+    return {"BLOCK": max(candidates, 32), "num_warps": max(candidates // 512, 1)}
+
+
+def predict(
+    gpu: Gpu,
+    c: Branch,
+    u: Branch,
+    shape: torch.Size,
+    mask_id: int,
+    guidance_scale: float,
+    temperature: float,
+    top_k: int,
+    noise: Noise,
+    step: int = 0,
+    tokens: Tensor | None = None,
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Tokens and confidence of `shape`. Given a canvas, they are set for its masked cells only."""
+    logits = c.logits
+    assert logits is not None
+    c_frames, vocabulary = logits.shape[2:]
+    candidates = vocabulary - (mask_id == vocabulary - 1)
+    sharpness = LOG2_E.value / temperature if temperature else 0.0
+    predicted = logits.new_empty(shape, dtype=torch.int64)
+    confidence = logits.new_empty(shape, dtype=torch.float32)
+    _predict_kernel[shape[2], shape[1], shape[0]](
+        c, c_frames, u, 0 if u.logits is None else u.logits.shape[2], guidance_scale,
+        tokens, *((0, 0, 0) if tokens is None else tokens.stride()), *with_stride(lengths),
+        noise, step, sharpness, top_k, predicted, confidence,
+        V=vocabulary, MASK_ID=mask_id, END=candidates, SAMPLE=temperature > 0,
+        **(sampled_config if temperature else greedy_config)(gpu, logits.dtype, candidates),
+    )  # fmt: skip
+    return predicted, confidence
+
+
+@triton.jit
+def _argmax(values: tl.tensor, top: tl.tensor, classes: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(values == top, classes, PADDING_KEY), 0)
+
+
+@triton.jit
+def _mass(x: tl.tensor) -> tl.tensor:
+    """The sum of exp(x), for x ≤ 0. Integers add up alike in any order, so in any layout."""
+    return tl.sum((tl.exp2(x * LOG2_E) * UNIT).to(tl.int64), 0).to(tl.float32) * (1 / UNIT)
+
+
+@triton.jit
+def _logit(cell: Cell, c_max: tl.tensor, u_max: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """One class's guided logit, with the bits that it has in a block."""
+    c, u = load_pair(cell, index)
+    return guide(cell, c - c_max, u - u_max)
+
+
+@triton.jit
+def _odds(
+    race: Race, x: tl.tensor, start: tl.tensor, inside: tl.tensor | None, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """For logits `x` relative to the best, whose odds are never 0. So no class of −inf can win."""
+    if race.uniforms_ptr is None:
+        uniforms = class_uniforms(race.stream, start, BLOCK)
+    else:
+        at = race.uniforms_ptr + start + tl.arange(0, BLOCK)
+        uniforms = tl.load(at) if inside is None else tl.load(at, inside, 0.0)
+    return tl.exp2(x * race.sharpness) / exponential(uniforms)
+
+
+@triton.jit
+def _overtake(
+    lead: tl.tensor, leader: tl.tensor, values: tl.tensor, classes: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The largest value and its class, after a later block. Ties go to the lowest class."""
+    top = tl.max(values, 0)
+    return tl.maximum(top, lead), tl.where(top > lead, _argmax(values, top, classes), leader)
+
+
+@triton.jit
+def _absorb(
+    tally: Tally,
+    cell: Cell,
+    race: Race,
+    start: tl.tensor,
+    inside: tl.tensor | None,
+    MASK_ID: tl.constexpr,
+    SAMPLE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[Tally, tl.tensor, tl.tensor]:
+    """The tally after one more block, and that block's guided logits and odds."""
+    classes = tl.arange(0, BLOCK) + start
+    c, u = load_pair(cell, classes, inside)
+    c_max, u_max = tl.maximum(tally.c_max, tl.max(c, 0)), tl.maximum(tally.u_max, tl.max(u, 0))
+    x = tl.where(classes == MASK_ID, -INFINITY, guide(cell, c - c_max, u - u_max))
+
+    held = _logit(cell, c_max, u_max, tally.token)  # Afresh, so that it ties with its equals.
+    best, token = _overtake(held, tally.token, x, classes)
+    level = tl.maximum(best, LOWEST_FLOAT32)  # Until a class is allowed, the best is −inf.
+    total = tally.total * tl.exp(held - level) + _mass(x - level)
+
+    odds, lead, winner = x, tally.odds, token
+    if SAMPLE:
+        odds = _odds(race, x - level, start, inside, BLOCK)
+        lead *= tl.exp2((held - level) * race.sharpness)
+        lead, winner = _overtake(lead, tally.winner, odds, classes)
+    return Tally(c_max, u_max, best, token, total, lead, winner), x, odds
+
+
+@triton.jit
+def _ahead_of(index: tl.tensor, bar: tl.tensor, x: tl.tensor, classes: tl.tensor) -> tl.tensor:
+    """Which classes rank ahead of class `index`, whose guided logit is `bar`."""
+    return (x > bar) | ((x == bar) & (classes < index))
+
+
+@triton.jit
+def _winner_of_top_k(
+    tally: Tally,
+    cell: Cell,
+    race: Race,
+    top_k: tl.tensor,
+    last_x: tl.tensor,
+    last_odds: tl.tensor,
+    LAST: tl.constexpr,
+    MASK_ID: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Each round counts the classes ahead of the winner, and races them in case there are k.
+
+    A class with a share p of the total has under 1 / p ahead of it, so a likely winner needs no
+    round. The last block is still in registers, and any earlier ones are read again.
+    """
+    winner = tally.winner
+    bar = _logit(cell, tally.c_max, tally.u_max, winner)
+    doubt = tl.exp(bar - tally.best) * top_k < tally.total * 1.01
+    while doubt:
+        count, lead, leader = tl.full((), 0, tl.int32), tl.full((), 0, tl.float32), tally.token
+        for start in range(0, LAST, BLOCK):
+            classes = tl.arange(0, BLOCK) + start
+            c, u = load_pair(cell, classes)
+            x = guide(cell, c - tally.c_max, u - tally.u_max)
+            x = tl.where(classes == MASK_ID, -INFINITY, x)
+            ahead = _ahead_of(winner, bar, x, classes)
+            odds = _odds(race, x - tally.best, start, None, BLOCK)
+            count += tl.sum(ahead.to(tl.int32), 0)
+            lead, leader = _overtake(lead, leader, tl.where(ahead, odds, 0.0), classes)
+        classes = tl.arange(0, BLOCK) + LAST
+        ahead = _ahead_of(winner, bar, last_x, classes)
+        doubt = count + tl.sum(ahead.to(tl.int32), 0) >= top_k
+        if doubt:
+            _, winner = _overtake(lead, leader, tl.where(ahead, last_odds, 0.0), classes)
+            bar = _logit(cell, tally.c_max, tally.u_max, winner)
+    return winner
+
+
+@triton.jit
+def _confidence(tally: Tally, mask_logit: tl.tensor) -> tl.tensor:
+    """The best candidate's log-probability, with the mask class in the normaliser, or −inf."""
+    gap = mask_logit - tally.best
+    excess = tl.maximum(gap, 0.0)
+    confidence = -excess - tl.log(tally.total * tl.exp(-excess) + tl.exp(gap - excess))
+    sound = is_finite(tally.c_max) & is_finite(tally.u_max) & is_finite(tally.best)
+    return tl.where(sound & is_finite(confidence), confidence, -INFINITY)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "c_frames", "u_frames", "tokens_ptr", "row_stride", "codebook_stride", "frame_stride",
+        "lengths_ptr", "lengths_stride", "step", "top_k",
+    ]
+)  # fmt: skip
+def _predict_kernel(
+    c: Branch,
+    c_frames: tl.tensor,
+    u: Branch,
+    u_frames: tl.tensor,
+    guidance: tl.tensor,
+    tokens_ptr: tl.tensor | None,
+    row_stride: tl.tensor,
+    codebook_stride: tl.tensor,
+    frame_stride: tl.tensor,
+    lengths_ptr: tl.tensor | None,
+    lengths_stride: tl.tensor,
+    noise: Noise,
+    step: tl.tensor,
+    sharpness: tl.tensor,
+    top_k: tl.tensor,
+    predicted_ptr: tl.tensor,
+    confidence_ptr: tl.tensor,
+    V: tl.constexpr,
+    MASK_ID: tl.constexpr,
+    END: tl.constexpr,
+    SAMPLE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program owns a cell, and skips it unless it is masked. Candidates lie below `END`.
+
+    Its bits depend on that cell's logits and noise alone: maxima and integer sums have no order.
+    """
+    frame, codebook, row = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    frames = tl.num_programs(0)
+    index = (row * tl.num_programs(1) + codebook) * frames + frame
+    cell = Cell(
+        first_class(c, c_frames, row, codebook, frame),
+        c.class_stride,
+        None if u.logits is None else first_class(u, u_frames, row, codebook, frame),
+        u.class_stride,
+        guidance,
+    )
+    race = Race(
+        None if noise.uniforms is None else noise.uniforms + index * V,
+        stream_of(noise, step, row, codebook, frame),
+        sharpness,
+    )
+    if tokens_ptr is not None:
+        tokens_ptr += row * row_stride + codebook.to(tl.int64) * codebook_stride
+        current = tl.load(tokens_ptr + frame.to(tl.int64) * frame_stride)
+        if (current != MASK_ID) | (frame >= entry(lengths_ptr, lengths_stride, row, frames)):
+            return
+
+    LAST: tl.constexpr = (END - 1) // BLOCK * BLOCK
+    lowest = tl.full((), 1 if MASK_ID == 0 else 0, tl.int32)
+    zero = tl.full((), 0, tl.float32)
+    mask_c, mask_u = load_pair(cell, tl.full((), MASK_ID, tl.int32))
+    tally = Tally(mask_c, mask_u, zero, lowest, zero, zero, lowest)
+    for start in range(0, LAST, BLOCK):
+        tally = _absorb(tally, cell, race, start, None, MASK_ID, SAMPLE, BLOCK)[0]
+    inside = None if END % BLOCK == 0 else tl.arange(0, BLOCK) + LAST < END
+    tally, x, odds = _absorb(tally, cell, race, LAST, inside, MASK_ID, SAMPLE, BLOCK)
+
+    confidence = _confidence(tally, guide(cell, mask_c - tally.c_max, mask_u - tally.u_max))
+    token = lowest
+    if confidence > -INFINITY:
+        token = tally.token
+        if SAMPLE:
+            token = _winner_of_top_k(tally, cell, race, top_k, x, odds, LAST, MASK_ID, BLOCK)
+    tl.store(predicted_ptr + index, token)
+    tl.store(confidence_ptr + index, confidence)

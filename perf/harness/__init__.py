@@ -1,0 +1,1 @@
+"""What runs the suites: `check`, `bench` and `tune`, with their clocks and results files."""

@@ -1,0 +1,89 @@
+"""Every config that tuning may choose on the benchmark's workloads, and the proof of each."""
+
+import importlib
+from contextlib import AbstractContextManager, suppress
+from typing import NamedTuple
+
+import torch
+
+from tokensieve.autotune import TUNABLES, Gpu, tuner
+from tokensieve.perf.harness import static, suite, tune
+from tokensieve.perf.proof.targets import TARGETS, Target
+
+
+class Candidate(NamedTuple):
+    algorithm: str
+    workload: str
+    kernel: str
+    variant: str
+    dtype: torch.dtype
+    config: tuple[tuple[str, int], ...]
+
+    def in_force(self) -> AbstractContextManager[None]:
+        importlib.import_module(f"tokensieve.kernels.{self.algorithm}")
+        return TUNABLES[self.kernel].override(**dict(self.config))
+
+
+def sites(
+    definition: suite.Suite, workload: suite.Workload, gpu: Gpu = TARGETS[static.TARGET].gpu
+) -> list[tuner.Site]:
+    """The lookups that a workload makes on `gpu`. Nothing is compiled or run."""
+    from tokensieve.perf.proof.recorder import without_launches
+
+    with without_launches(gpu):
+        return tuner.sites(static.uninitialised_call(definition, workload))
+
+
+def listed(algorithm: str) -> list[Candidate]:
+    """The distinct ones for sm_90, each with a workload that has it."""
+    definition, found = suite.load(algorithm), dict[object, Candidate]()
+    for workload in tune.workloads(definition):
+        for site in sites(definition, workload):
+            for variant, config in site.candidates().items():
+                facts = site.tunable.name, variant, site.key[1], tuple(config.items())
+                found.setdefault(facts, Candidate(algorithm, workload.name, *facts))
+    return list(found.values())
+
+
+def compile_for(candidate: Candidate, target: str = static.TARGET) -> list[str]:
+    """Compile its workload with it, and name the kernels launched. It raises if a GPU would."""
+    from tokensieve.perf.proof.recorder import recording
+
+    definition = suite.load(candidate.algorithm)
+    call = static.uninitialised_call(definition, definition.named(candidate.workload))
+    with recording(target) as record, candidate.in_force():
+        call()
+    return [launch.kernel for launch in record.launches]
+
+
+def verify(candidate: Candidate, device: torch.device) -> str:
+    """Check parity with it, on the first small workload that looks it up."""
+    definition = suite.load(candidate.algorithm)
+    narrow = candidate.dtype in (torch.float16, torch.bfloat16)
+    for workload in definition.small(candidate.dtype if narrow else torch.float32):
+        if any(site.tunable.name == candidate.kernel for site in sites(definition, workload)):
+            with candidate.in_force():
+                return definition.verify(*workload.make(device), backend="triton")
+    raise LookupError(f"no small workload of {candidate.algorithm} uses {candidate.kernel}")
+
+
+def precompile(
+    definition: suite.Suite, workload: suite.Workload, target: Target, share: slice, tuned: bool
+) -> int:
+    """Put a share of a workload's configs in Triton's disk cache, with no use of the GPU.
+
+    Those are the defaults, and with `tuned` every candidate. Returns how many compiled.
+    """
+    from triton import OutOfResources
+
+    from tokensieve.perf.proof.recorder import idle_driver
+
+    call = static.uninitialised_call(definition, workload)
+    used = sites(definition, workload, target.gpu)
+    choices = [(site, config) for site in used for config in list(site.candidates().values())[1:]]
+    compiled = 0
+    for site, config in [(used[0], used[0].tunable(*used[0].key)), *choices * tuned][share]:
+        with idle_driver(target), site.tunable.pinned(site.key, config), suppress(OutOfResources):
+            call()
+            compiled += 1
+    return compiled

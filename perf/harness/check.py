@@ -1,0 +1,53 @@
+"""Run an algorithm's parity cases on the Triton backend."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from tokensieve.perf.harness import suite
+from tokensieve.perf.harness.suite import Case
+
+
+class Outcome(NamedTuple):
+    algorithm: str
+    case: str
+    status: Literal["pass", "FAIL", "skip"]
+    detail: str
+    seconds: float = 0.0
+
+
+def run(algorithm: str, device: torch.device) -> Iterator[Outcome]:
+    """One outcome per case, as it finishes. A failure does not stop the rest."""
+    return (run_case(algorithm, case, device) for case in suite.load(algorithm).cases)
+
+
+def summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """What a results file holds of them."""
+    passed = all(outcome.status != "FAIL" for outcome in outcomes)
+    return {"passed": passed, "cases": [outcome._asdict() for outcome in outcomes]}
+
+
+def kernels_on(device: torch.device) -> AbstractContextManager[object]:
+    """Within this, the Triton backend runs on `device`: on a CPU, in the checked interpreter."""
+    if device.type == "cuda":
+        return nullcontext()
+    from tokensieve.perf.proof.interpreter import checked
+
+    return checked()
+
+
+def run_case(algorithm: str, case: Case, device: torch.device) -> Outcome:
+    if device.type != "cuda" and (case.needs_gpu or case.slow):
+        reason = "needs a GPU" if case.needs_gpu else "too slow without a GPU"
+        return Outcome(algorithm, case.name, "skip", reason)
+    start = time.perf_counter()
+    status: Literal["pass", "FAIL"]
+    try:
+        with kernels_on(device):
+            status, detail = "pass", case.run(device, "triton")
+    except Exception as error:
+        status, detail = "FAIL", f"{type(error).__name__}: {error}"
+    return Outcome(algorithm, case.name, status, detail, round(time.perf_counter() - start, 3))

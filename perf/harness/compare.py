@@ -1,0 +1,62 @@
+"""Compare two benchmark results from one kind of machine."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tokensieve.perf.harness.suite import OURS
+
+Json = dict[str, Any]
+
+GPU_MARGIN, CPU_MARGIN = 1.05, 1.3
+"""Two runs differ by more than the samples within one do. On a CPU they differ by far more."""
+
+
+class Change(NamedTuple):
+    algorithm: str
+    workload: str
+    mode: str
+    old_us: float
+    new_us: float | None
+    """None if the workload now fails."""
+    regressed: bool
+
+
+def require_same_machine(old: Json, new: Json) -> None:
+    before, now = (_machine(results["environment"]) for results in (old, new))
+    if before != now:
+        raise ValueError(f"it was measured on {before}, and this machine has {now}")
+
+
+def changes(old: Json, new: Json) -> Iterator[Change]:
+    """A regression is a new 10th percentile above the old 90th, by more than the margin."""
+    require_same_machine(old, new)
+    margin = GPU_MARGIN if new["environment"]["gpu"] else CPU_MARGIN
+    before = timings(old)
+    for algorithm, result in new["algorithms"].items():
+        for workload in result["workloads"]:
+            for mode, was in before.get((algorithm, workload["name"]), {}).items():
+                place = algorithm, workload["name"], mode, was["median_us"]
+                if now := workload["timings"].get(OURS, {}).get(mode):
+                    yield Change(*place, now["median_us"], now["p10_us"] > was["p90_us"] * margin)
+                elif "error" in workload:
+                    yield Change(*place, None, True)
+
+
+def timings(results: Json) -> dict[tuple[str, str], dict[str, dict[str, float]]]:
+    """Our times, by algorithm and workload, and then by mode."""
+    return {
+        (algorithm, workload["name"]): {
+            mode: {name: float(ours[mode][name]) for name in ("median_us", "p90_us")}
+            for mode in ("eager", "graph")
+            if mode in ours
+        }
+        for algorithm, result in results["algorithms"].items()
+        for workload in result["workloads"]
+        if (ours := workload["timings"].get(OURS))
+    }
+
+
+def _machine(environment: Json) -> str:
+    return str(
+        environment["gpu"] or f"no GPU ({environment['cpu']}, {environment['threads']} threads)"
+    )

@@ -1,0 +1,86 @@
+"""The envelope of every results file: its format, its version, and where it was measured."""
+
+import importlib
+import json
+import platform
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tokensieve
+
+VERSIONS = {"check": 1, "bench": 1, "quality": 1}
+FOLDER = Path(__file__).parents[1] / "results"
+
+
+def new(command: str, device: torch.device) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    return {
+        "format": f"tokensieve.{command}",
+        "version": VERSIONS[command],
+        "environment": {
+            "gpu": torch.cuda.get_device_name(device) if on_gpu else None,
+            "cpu": _cpu_name(),
+            "threads": torch.get_num_threads(),
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "triton": _triton_version(),
+            "tokensieve": tokensieve.__version__,
+            "commit": _commit(),
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        },
+    }
+
+
+def encode(results: dict[str, Any]) -> bytes:
+    return (json.dumps(results, indent=1, ensure_ascii=False) + "\n").encode()
+
+
+def load(path: Path, form: str) -> dict[str, Any]:
+    """A file of that format. Any other, such as a rehearsal's, raises ValueError."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not JSON: {error}") from error
+    found = [content.get(key) for key in ("format", "version")] if isinstance(content, dict) else []
+    if found != [form, 1]:
+        raise ValueError(f"{path.name} must have the format and version {[form, 1]}, got {found}")
+    return dict(content)
+
+
+def describe(environment: dict[str, Any]) -> str:
+    """One line on where results came from."""
+    machine = environment["gpu"] or f"{environment['cpu']}, {environment['threads']} threads"
+    versions = f"torch {environment['torch']}, Triton {environment['triton'] or 'absent'}"
+    commit = f", commit {environment['commit']}" if environment["commit"] else ""
+    return f"{machine}; {versions}{commit}"
+
+
+def _triton_version() -> str | None:
+    try:
+        return str(importlib.import_module("triton").__version__)
+    except ImportError:
+        return None
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _commit() -> str | None:
+    """Only for a checkout: an installed copy may sit inside somebody else's repository."""
+    root = Path(tokensieve.__file__).resolve().parents[1]
+    if not (root / ".git").exists():
+        return None
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

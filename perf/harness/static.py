@@ -1,0 +1,109 @@
+"""What can be known of an algorithm's kernels without a GPU. None of it is a kernel's speed."""
+
+import functools
+import itertools
+import timeit
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from tokensieve.kernels import _plans
+from tokensieve.perf import proof
+from tokensieve.perf.harness import suite
+from tokensieve.perf.proof.targets import TARGETS
+
+TARGET = "sm_90"
+
+
+def facts(algorithm: str) -> dict[str, Any]:
+    with proof.worker(interpreter=False) as compiler, proof.worker(interpreter=True) as interpreter:
+        counted = interpreter.submit(count_bytes, algorithm)
+        compiled = compiler.submit(compile_workloads, algorithm, TARGET).result()
+        traffic, *more = counted.result()
+        times = compiler.submit(host_times, algorithm).result()  # Last, on a quiet machine.
+    compiled = [entry | time for entry, time in zip(compiled, times, strict=True)]
+    return {"target": TARGET, "compiled": compiled, "traffic": traffic, "more_traffic": more}
+
+
+def uninitialised_call(definition: suite.Suite, workload: suite.Workload) -> Callable[[], object]:
+    """The public op on the Triton backend, with CPU tensors whose memory is never touched."""
+    arguments = _on_cpu(workload.make(torch.device("meta")))
+    return functools.partial(definition.op, *arguments, backend="triton")
+
+
+def compile_workloads(algorithm: str, target: str) -> list[dict[str, Any]]:
+    """Each production workload's launches and allocations."""
+    from tokensieve.perf.proof.recorder import recording
+
+    definition = suite.load(algorithm)
+    fields = ("kernel", "grid", "warps", "registers", "spilled", "shared_bytes")
+    results = []
+    for workload in definition.workloads:
+        with recording(target) as record:
+            uninitialised_call(definition, workload)()
+        launches = [
+            {
+                **{field: getattr(launch, field) for field in fields},
+                "widest_load": launch.widest_load,
+            }
+            for launch in record.launches
+        ]
+        results.append(
+            {
+                "workload": workload.name,
+                "allocated_bytes": record.allocated_bytes,
+                "torch_ops": record.torch_ops,
+                "launches": launches,
+            }
+        )
+    return results
+
+
+def host_times(algorithm: str) -> list[dict[str, float | None]]:
+    """Microseconds of Python in a call, Triton's own included, with a driver that does nothing.
+
+    It is the best of 300 batches, with a plan and without. They take turns, so that a busy spell
+    spares some of each. Large workloads get None: a CPU maps their outputs slowly.
+    """
+    from tokensieve.perf.proof.recorder import idle_driver
+
+    definition = suite.load(algorithm)
+    small = [each for each in definition.workloads if each.captures and each.floor_bytes < 2**25]
+    calls = {workload.name: uninitialised_call(definition, workload) for workload in small}
+    paths = {"host_us": nullcontext, "unplanned_host_us": _plans.suspended}
+    best: dict[tuple[str, str], float] = {}
+    with idle_driver(TARGET):
+        for _, (name, call), (key, path) in itertools.product(
+            range(300), calls.items(), paths.items()
+        ):
+            with path():
+                time = round(timeit.timeit(call, number=20) / 20 * 1e6, 1)
+            best[name, key] = min(best.get((name, key), time), time)
+    return [{key: best.get((each.name, key)) for key in paths} for each in definition.workloads]
+
+
+def count_bytes(algorithm: str) -> list[dict[str, Any]]:
+    """The bytes that launches ask for with the target's configs, on the first workload.
+
+    Small workloads follow it, for the kernels that it does not launch.
+    """
+    from tokensieve.perf.proof.interpreter import checked
+
+    definition, results, seen = suite.load(algorithm), [], set[str]()
+    for workload in [definition.workloads[0], *definition.small()]:
+        with checked(TARGETS[TARGET].gpu) as traffic:
+            definition.op(*workload.make(torch.device("cpu")), backend="triton")
+        if launches := [vars(launch) for launch in traffic if launch.kernel not in seen]:
+            seen.update(launch.kernel for launch in traffic)
+            sizes = {"workload": workload.name, "input_bytes": workload.input_bytes}
+            results.append({**sizes, "launches": launches})
+    return results
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, tuple):
+        entries = list(map(_on_cpu, value))
+        return type(value)(*entries) if hasattr(value, "_fields") else tuple(entries)
+    return torch.empty_like(value, device="cpu") if torch.is_tensor(value) else value

@@ -1,0 +1,129 @@
+"""What an algorithm tells `check` and `bench` about itself."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from tokensieve import reference
+from tokensieve._ops import Backend
+
+# The contenders of a benchmark, and the two ways to time one.
+OURS, ORIGINAL, REFERENCE, COMPILED, FLOOR = (
+    "tokensieve",
+    "eager original",
+    "reference",
+    "torch.compile",
+    "floor",
+)
+SCALES = (0.1, 0.3, 1, 3, 10)
+Mode = Literal["eager", "graph"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One parity check. `run` returns a note on what it saw, or raises."""
+
+    name: str
+    run: Callable[[torch.device, Backend], str]
+    needs_gpu: bool = False
+    slow: bool = False
+    """In the interpreter, the tests run it and `tokensieve check` does not."""
+    streams: bool = False
+    """It checks CUDA graphs or streams, and not values."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """On `device`, our time must be at most `rival`'s divided by `speedup`."""
+
+    device: Literal["H100", "CPU"]
+    mode: Mode
+    rival: str
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One benchmark input. `make(device)` gives the op's arguments, the same each time."""
+
+    name: str
+    make: Callable[[torch.device], tuple[Any, ...]]
+    input_bytes: int
+    floor_bytes: int
+    """The bytes that must move."""
+    goals: Sequence[Goal] = ()
+    on_cpu: bool = False
+    """Small enough to time without a GPU."""
+    compiles: bool = True
+    """Whether `torch.compile` is a rival. It takes too long to unroll a loop of many steps."""
+    captures: bool = True
+    """If not, our op syncs here too, and only its eager call is timed, against the original's."""
+    reset: Callable[..., None] | None = None
+    """Given the arguments, it undoes what a call has changed. It runs off the clock."""
+    scale: float = 0
+    """In the sweep, its size over that of the production workload that it scales."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: Sequence[Case]
+    workloads: Sequence[Workload]
+    """Smallest first: without a GPU, the interpreter counts the first one's bytes."""
+    op: Callable[..., Any]
+    verify: Callable[..., str]
+    """`verify(*arguments, backend=...)` raises unless `op` is right on a workload."""
+    reference: Callable[..., Any]
+    original: Callable[[], tuple[str, Callable[..., Any]]]
+    """Finds the eager PyTorch that users run today, and says where it came from."""
+    scaled: Callable[[float], Workload]
+    """For the sweep. At 1 it is one of `workloads`."""
+    shaped: Callable[[tuple[int, ...], torch.dtype], Sequence[Workload]]
+    """Workloads of a user's shape, which between them launch every tunable kernel."""
+    dimensions: str
+    """What that shape's sizes are."""
+    small_shape: tuple[int, ...]
+    """A shape that the interpreter gets through in about a second."""
+    original_syncs: bool = True
+    """If so, no CUDA graph can capture it."""
+
+    def with_sweep(self) -> list[Workload]:
+        """The production workloads, and then the sweep's. A CPU times only its smaller half."""
+        workloads = {workload.name: workload for workload in self.workloads}
+        for scale in SCALES:
+            scaled = replace(self.scaled(scale), goals=(), on_cpu=scale < 1)
+            workloads[scaled.name] = replace(workloads.get(scaled.name, scaled), scale=scale)
+        return list(workloads.values())
+
+    def can_capture(self, workload: Workload, contender: str) -> bool:
+        return workload.captures and not (contender == ORIGINAL and self.original_syncs)
+
+    def named(self, name: str) -> Workload:
+        return next(workload for workload in self.with_sweep() if workload.name == name)
+
+    def small(self, dtype: torch.dtype = torch.float32) -> Sequence[Workload]:
+        return self.shaped(self.small_shape, dtype)
+
+    def in_miniature(self) -> "Suite":
+        """For a rehearsal: one small workload with the first goals, and a sweep of one other."""
+        goals = next(workload.goals for workload in self.workloads if workload.goals)
+        first, other = self.small()[0], self.small(torch.float16)[0]
+        return replace(self, workloads=[replace(first, goals=goals)], scaled=lambda _: other)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def algorithms() -> list[str]:
+    """Every algorithm has a reference, so that folder is the list."""
+    modules = pkgutil.iter_modules(reference.__path__)
+    return sorted(module.name for module in modules if not module.name.startswith("_"))
+
+
+def load(algorithm: str) -> Suite:
+    suite: Suite = importlib.import_module(f"tokensieve.perf.suites.{algorithm}").SUITE
+    return suite

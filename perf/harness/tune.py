@@ -1,0 +1,70 @@
+"""Tune an algorithm's kernels on its workloads."""
+
+import functools
+import importlib
+import math
+from collections.abc import Callable, Iterator
+
+from tokensieve.autotune import TUNABLES, store, tuner
+from tokensieve.perf.harness import suite
+from tokensieve.perf.harness.meter import Meter
+from tokensieve.perf.harness.suite import Suite, Workload
+
+SECONDS_PER_CANDIDATE = 0.1
+
+
+def workloads(definition: Suite) -> list[Workload]:
+    """Where two share a lookup the first decides, so those with goals and the large come first."""
+    timed = (workload for workload in definition.workloads if workload.captures)
+    return sorted(timed, key=lambda workload: (-len(workload.goals), -workload.input_bytes))
+
+
+def run(
+    definition: Suite,
+    workload: Workload,
+    meter: Meter,
+    report: Callable[[str], None],
+    deadline: float = math.inf,
+) -> Iterator[store.Entry]:
+    """Device time under graph replay decides, since no config changes the host's share.
+
+    `report` is told of each candidate that fails, unless the GPU merely lacks room for it.
+    """
+    from triton import OutOfResources
+
+    arguments = workload.make(meter.device)
+    inputs = meter.rotation(arguments, workload.input_bytes)
+    op = functools.partial(definition.op, backend=meter.backend)
+
+    def verify() -> None:
+        if workload.reset:
+            workload.reset(*arguments)
+        definition.verify(*arguments, backend=meter.backend)
+
+    def measure() -> float:
+        return meter.graph(op, inputs, workload.reset, SECONDS_PER_CANDIDATE)["median_us"]
+
+    def rejected(candidate: str, error: Exception) -> None:
+        if not isinstance(error, OutOfResources):
+            report(f"{candidate}: {type(error).__name__}: {error}")
+
+    return tuner.tune(lambda: op(*arguments), verify, measure, rejected, deadline)
+
+
+def is_current(entry: store.Entry) -> bool:
+    """Whether a cached entry is for this Triton, and for its kernel as it is now."""
+    algorithm = entry.place.kernel.partition(".")[0]
+    if algorithm in suite.algorithms():
+        importlib.import_module(f"tokensieve.kernels.{algorithm}")  # That makes its kernels known.
+    kernel, triton = TUNABLES.get(entry.place.kernel), importlib.import_module("triton").__version__
+    return kernel is not None and entry.place[-2:] == (triton, kernel.source())
+
+
+def describe(entry: store.Entry) -> list[str]:
+    """The cells under `HEADERS`."""
+    gpu, kernel, dtype, sizes, *_ = entry.place
+    times = f"{entry.default_us:,.1f} → {entry.tuned_us:,.1f} µs"
+    return [gpu, kernel, dtype, "×".join(map(str, sizes)), entry.variant, times]
+
+
+HEADERS = ["GPU", "Kernel", "dtype", "Size buckets", "Config", "The op's time"]

@@ -1,0 +1,38 @@
+"""Parity outcomes as JUnit XML, which CI servers display."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from xml.etree import ElementTree
+
+from tokensieve.perf.harness.check import Outcome
+
+_TAGS = {"FAIL": "failure", "skip": "skipped"}
+
+
+def render(outcomes: Sequence[Outcome]) -> bytes:
+    root = ElementTree.Element("testsuites", _totals(outcomes), name="tokensieve check")
+    for algorithm, group in groupby(outcomes, lambda outcome: outcome.algorithm):
+        cases = list(group)
+        parent = ElementTree.SubElement(root, "testsuite", _totals(cases), name=algorithm)
+        for case in cases:
+            element = ElementTree.SubElement(
+                parent, "testcase", classname=algorithm, name=case.case, time=f"{case.seconds}"
+            )
+            if case.status in _TAGS:
+                detail = re.sub(r"[\x00-\x08\x0b-\x1f]", " ", case.detail)  # XML forbids them.
+                message = detail.partition("\n")[0]
+                ElementTree.SubElement(element, _TAGS[case.status], message=message).text = detail
+    ElementTree.indent(root)
+    content: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+    return content
+
+
+def _totals(outcomes: Sequence[Outcome]) -> dict[str, str]:
+    statuses = [outcome.status for outcome in outcomes]
+    return {
+        "tests": str(len(outcomes)),
+        "failures": str(statuses.count("FAIL")),
+        "skipped": str(statuses.count("skip")),
+        "time": f"{sum(outcome.seconds for outcome in outcomes):.3f}",
+    }

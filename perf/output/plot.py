@@ -1,0 +1,75 @@
+"""Pictures of `bench` results. They need the `plot` extra."""
+
+import io
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from tokensieve.perf.harness import floors, results_file
+from tokensieve.perf.harness.suite import COMPILED, FLOOR, ORIGINAL, OURS, REFERENCE
+from tokensieve.perf.output import report, summary
+
+Json = dict[str, Any]
+
+COLOURS = {OURS: "C0", ORIGINAL: "C3", COMPILED: "C1", REFERENCE: "C2", FLOOR: "grey"}
+STYLES = {"eager": "o-", "graph": "s--"}
+
+
+def series(result: Json) -> dict[tuple[str, str], list[tuple[float, float]]]:
+    """By contender and mode: the input's megabytes and the median microseconds, smallest first."""
+    points: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    sweep = [workload for workload in result["workloads"] if workload.get("scale")]
+    for workload in sorted(sweep, key=lambda workload: workload["scale"]):
+        for name, modes in workload["timings"].items():
+            for mode in filter(modes.__contains__, STYLES):
+                point = workload["input_bytes"] / 1e6, modes[mode]["median_us"]
+                points.setdefault((name, mode), []).append(point)
+    return points
+
+
+def render(results: Json, file_format: str) -> bytes:
+    """Time against size, for each algorithm's sweep."""
+    algorithms = floors.without_faulty(results)["algorithms"]
+    figure = Figure(figsize=(max(3.2 * len(algorithms), 7), 4), layout="constrained")
+    figure.suptitle(results_file.describe(results["environment"]), fontsize=9)
+    lines = {}
+    panels = figure.subplots(1, len(algorithms), squeeze=False)[0]
+    for panel, (algorithm, result) in zip(panels, algorithms.items(), strict=True):
+        for (name, mode), points in series(result).items():
+            label = name if name == FLOOR else f"{name}, {mode}"
+            style = ":" if name == FLOOR else STYLES[mode]
+            (lines[label],) = panel.loglog(*zip(*points, strict=True), style, color=COLOURS[name])
+        panel.set(title=algorithm, xlabel="input, MB")
+        panel.tick_params(which="minor", labelbottom=False, labelleft=False)
+    panels[0].set_ylabel("median time, µs")
+    if lines:
+        figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
+    return _encode(figure, file_format)
+
+
+def headlines(results: Json, file_format: str) -> bytes:
+    """The summary's table as bars."""
+    workloads = summary.headlines(results)
+    figure = Figure(figsize=(10, 1.2 + 0.6 * len(workloads)), layout="constrained")
+    figure.suptitle(results_file.describe(results["environment"]), fontsize=9)
+    panels, bars = figure.subplots(1, 2, sharex=True, sharey=True), {}
+    for panel, (mode, title) in zip(panels, summary.MODES.items(), strict=True):
+        for row, workload in enumerate(workloads.values()):
+            for place, name in enumerate(summary.CONTENDERS):
+                y, time = row + (place - 1) * 0.28, summary.median(workload, name, mode)
+                if time:
+                    bars[name] = panel.barh(y, time, 0.26, color=COLOURS[name])
+                label = report.duration({"median_us": time}) if time else report.UNKNOWN
+                panel.text(time or 10, y, f" {label}", va="center", fontsize=8)
+        panel.set(title=title, xscale="log", xlim=(10, 1e6), xlabel="median time, µs (log scale)")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(workloads)), list(workloads))
+    panels[0].invert_yaxis()
+    figure.legend(bars.values(), bars, loc="outside lower center", ncols=3, frameon=False)
+    return _encode(figure, file_format)
+
+
+def _encode(figure: Figure, file_format: str) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format=file_format, dpi=90)
+    return content.getvalue()

@@ -1,0 +1,165 @@
+"""Markdown tables from the results of `check` and `bench`, for the terminal and the docs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from tokensieve.perf.harness import floors, results_file
+from tokensieve.perf.harness.check import Outcome
+from tokensieve.perf.harness.compare import Change
+from tokensieve.perf.harness.suite import FLOOR
+
+UNKNOWN = "not measured"
+
+Json = dict[str, Any]
+
+
+def render(results: Json) -> str:
+    environment = results["environment"]
+    parts = []
+    for algorithm, result in floors.without_faulty(results)["algorithms"].items():
+        parts += [
+            f"## {algorithm} on {environment['gpu'] or 'a CPU'}",
+            f"{results_file.describe(environment)}. {_bandwidth(result)} "
+            f"The eager original is {result['original']}.",
+            _times(result["workloads"], on_gpu=environment["gpu"] is not None),
+            _goals(result["workloads"]),
+        ]
+        if "static" in result:
+            parts += _static(result["static"], result["workloads"])
+    return "\n\n".join(parts)
+
+
+def outcomes(results: Sequence[Outcome]) -> str:
+    rows = [(o.algorithm, o.case, o.status, o.detail.splitlines()[0]) for o in results]
+    counts = Counter(outcome.status for outcome in results)
+    totals = f"{counts['pass']} passed, {counts['FAIL']} failed, {counts['skip']} skipped"
+    return f"{table(['Algorithm', 'Case', 'Result', 'Detail'], rows)}\n\n{totals}"
+
+
+def changes(results: Sequence[Change]) -> str:
+    rows = [
+        [
+            *change[:3],
+            duration({"median_us": change.old_us}),
+            "fails" if change.new_us is None else duration({"median_us": change.new_us}),
+            "REGRESSED" if change.regressed else "ok",
+        ]
+        for change in results
+    ]
+    return table(["Algorithm", "Workload", "Mode", "Before", "Now", "Verdict"], rows)
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+
+
+def _bandwidth(result: Json) -> str:
+    measured = f"{result['copy_bandwidth'] / 1e9:,.1f} GB/s"
+    if "beaten_by" not in result:
+        return f"Copy bandwidth: {measured}."
+    return (
+        f"No floor is shown: the copy bandwidth of {measured} is a fault of the measurement, "
+        f"since “{result['beaten_by']}” ran faster than it allows."
+    )
+
+
+def _times(workloads: list[Json], on_gpu: bool) -> str:
+    headers = ["Workload", "Contender", "Eager call (p10 to p90)", "Graph replay", "Peak memory"]
+    rows = []
+    for workload in workloads:
+        for name, timings in workload["timings"].items():
+            missing = "" if name == FLOOR else timings.get("error", UNKNOWN)
+            eager = duration(timings.get("eager")) or missing
+            graph = duration(timings.get("graph")) or (missing if "eager" in timings else "")
+            peak = _size(timings["peak_bytes"]) if "peak_bytes" in timings else ""
+            rows.append([workload["name"], name, eager, graph, peak])
+        if "error" in workload:
+            rows.append([workload["name"], "", workload["error"].splitlines()[0], "", ""])
+        elif on_gpu and not workload["timings"]:
+            rows.append([workload["name"], "", UNKNOWN, UNKNOWN, ""])
+    width = 5 if on_gpu else 3
+    return table(headers[:width], [row[:width] for row in rows])
+
+
+def _goals(workloads: list[Json]) -> str:
+    rows = [
+        [
+            f"{goal['device']}, {goal['mode']}",
+            workload["name"],
+            f"≥ {goal['speedup']:.2g}× {goal['rival']}",
+            "" if goal["measured"] is None else f"{goal['measured']:.2f}×",
+            goal["verdict"],
+        ]
+        for workload in workloads
+        for goal in workload["goals"]
+    ]
+    return table(["Where", "Workload", "Target speed", "Measured", "Verdict"], rows)
+
+
+def _static(static: Json, workloads: list[Json]) -> Iterator[str]:
+    sizes = {workload["name"]: workload for workload in workloads}
+    yield f"### Compiled for {static['target']}, not run"
+    yield table(
+        ["Workload", "Launches", "Must move", "Allocates", "Spills", "Host time", "With no plan"],
+        [
+            [
+                entry["workload"],
+                len(entry["launches"]) + len(entry["torch_ops"]),
+                _size(sizes[entry["workload"]]["floor_bytes"]),
+                _size(entry["allocated_bytes"]),
+                sum(launch["spilled"] for launch in entry["launches"]),
+                *(
+                    duration({"median_us": entry[key]}) if entry.get(key) else ""
+                    for key in ("host_us", "unplanned_host_us")
+                ),
+            ]
+            for entry in static["compiled"]
+        ],
+    )
+
+    kernels: dict[str, list[object]] = {}
+    for entry in sorted(static["compiled"], key=lambda e: -len(sizes[e["workload"]]["goals"])):
+        for launch in entry["launches"]:
+            kernels.setdefault(launch["kernel"], _launch(launch, entry["workload"]))
+    headers = ["Grid", "Warps", "Registers", "Spills", "Shared memory", "Widest load"]
+    yield table(["Kernel", "On", *headers], list(kernels.values()))
+
+    yield "Bytes that each kernel asks for, counted in the interpreter:"
+    rows = []
+    for traffic in (static["traffic"], *static.get("more_traffic", ())):
+        size = traffic.get("input_bytes") or sizes[traffic["workload"]]["input_bytes"]
+        for launch in traffic["launches"]:
+            totals = (_size(sum(launch[access].values())) for access in ("read", "written"))
+            rows.append([f"`{launch['kernel']}`", traffic["workload"], _size(size), *totals])
+    yield table(["Kernel", "On", "Input", "Reads", "Writes"], rows)
+
+
+def _launch(launch: Json, workload: str) -> list[object]:
+    return [
+        f"`{launch['kernel']}`",
+        workload,
+        "×".join(map(str, launch["grid"])),
+        *(launch[field] for field in ("warps", "registers", "spilled")),
+        _size(launch["shared_bytes"]),
+        _size(launch["widest_load"]) if "widest_load" in launch else "",
+    ]
+
+
+def duration(timing: Json | None) -> str:
+    if timing is None:
+        return ""
+    scale, unit = (1e3, "ms") if timing["median_us"] >= 1e3 else (1, "µs")
+    median = f"{timing['median_us'] / scale:,.1f} {unit}"
+    if "p10_us" not in timing:
+        return median
+    return f"{median} ({timing['p10_us'] / scale:,.1f} to {timing['p90_us'] / scale:,.1f})"
+
+
+def _size(size: int) -> str:
+    for scale, unit in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if size >= scale:
+            return f"{size / scale:.2f} {unit}"
+    return f"{size} B"

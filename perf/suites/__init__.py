@@ -1,0 +1,1 @@
+"""One suite for each algorithm: its parity cases and rule, workloads, and eager original."""

@@ -1,0 +1,267 @@
+"""The step caches' parity checks and benchmark workloads."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokensieve import step_cache
+from tokensieve._ops import Backend
+from tokensieve.perf import data
+from tokensieve.perf.harness import streams
+from tokensieve.perf.harness.parity import ParityError, require_close, require_equal
+from tokensieve.perf.harness.suite import (
+    COMPILED,
+    FLOOR,
+    ORIGINAL,
+    Case,
+    Goal,
+    Suite,
+    Workload,
+    dtype_name,
+)
+from tokensieve.reference import step_cache as reference
+from tokensieve.step_cache import _streams
+
+Streams = Sequence[Tensor]
+Shapes = Sequence[tuple[int, ...]]
+
+KANDINSKY6_PRO = [(1, 47_616, 4096), (1, 218, 4096)]
+
+
+class Pass(NamedTuple):
+    """One pass over two lists of streams."""
+
+    ours: Callable[[Streams, Streams, Backend], Any]
+    reference: Callable[[Streams, Streams], Any]
+    original: Callable[[Streams, Streams], Any]
+    """Eager PyTorch in the streams' dtype, as caches in engines are written."""
+    moves: int
+    """Reads and writes of one list."""
+    sums: Callable[[Streams, Streams], Any] | None = None
+    """The reference less its copy, for the oracle."""
+
+
+def _eager_l1(a: Streams, b: Streams) -> Any:
+    change = sum((x - y).abs().sum() for x, y in zip(a, b, strict=True))
+    return change / sum(y.abs().sum() for y in b)
+
+
+def _eager_ratio(a: Streams, b: Streams) -> Tensor:
+    ratios = [(x.norm(dim=-1) / y.norm(dim=-1)).flatten() for x, y in zip(a, b, strict=True)]
+    return torch.cat(ratios).mean()
+
+
+PASSES = {
+    "relative_l1": Pass(
+        lambda a, b, backend: step_cache.relative_l1(a, b, backend=backend),
+        reference.relative_l1,
+        _eager_l1,
+        moves=2,
+    ),
+    "L1 sums with a copy": Pass(
+        lambda a, b, backend: _streams.l1_sums(a, b, True, backend),
+        lambda a, b: reference.l1_sums(a, b, True),
+        lambda a, b: (_eager_l1(a, b), [x.clone() for x in a]),
+        moves=3,
+        sums=lambda a, b: reference.l1_sums(a, b, False),
+    ),
+    "magnitude_ratio": Pass(
+        lambda a, b, backend: step_cache.magnitude_ratio(a, b, backend=backend),
+        reference.magnitude_ratio,
+        _eager_ratio,
+        moves=2,
+    ),
+    "copy inputs": Pass(
+        lambda a, b, backend: _streams.snapshot(a, backend),
+        lambda a, b: reference.snapshot(a),
+        lambda a, b: [x.clone() for x in a],
+        moves=2,
+    ),
+    "store residuals": Pass(
+        _streams.store_residuals,
+        reference.store_residuals,
+        lambda a, b: list(map(torch.sub, a, b)),
+        moves=3,
+    ),
+    "apply residuals": Pass(
+        _streams.apply_residuals,
+        reference.apply_residuals,
+        lambda a, b: list(map(torch.add, a, b)),
+        moves=3,
+    ),
+}
+
+
+def verify_pass(name: str, a: Streams, b: Streams, backend: Backend) -> float:
+    """Sums follow the rule for values, and streams must be exact. Returns the relative error."""
+    each, error = PASSES[name], 0.0
+    (sums, results), (plain, expected) = (
+        _parts(each.ours(a, b, backend)),
+        _parts(each.reference(a, b)),
+    )
+    for index, pair in enumerate(zip(results, expected, strict=True)):
+        require_equal(f"{name}, stream {index}", *pair)
+    if sums:
+        # In pieces, which pool to the same sums, so that its temporaries are small.
+        wide = ([y.double() for x in side for y in _pieces(x)] for side in (a, b))
+        (oracle,), _ = _parts((each.sums or each.reference)(*wide))
+        error = require_close(name, sums[0], plain[0], oracle) / (float(oracle.max()) or 1)
+    return error
+
+
+def verify(a: Streams, b: Streams, backend: Backend) -> str:
+    error = max(verify_pass(name, a, b, backend) for name in PASSES)
+    return f"residuals exact, distances within a relative {error:.1e}"
+
+
+def neighbours(shapes: Shapes, device: torch.device | str = "cpu") -> tuple[Streams, Streams]:
+    """Seeded float32 streams of two steps that are a little apart."""
+    normal = data.seeded_normal(device)
+    previous = [normal(shape) for shape in shapes]
+    return [normal(x.shape).mul_(0.1).add_(x, alpha=1.02) for x in previous], previous
+
+
+def _pieces(x: Tensor) -> Streams:
+    return torch.split(torch.atleast_2d(x), 2**15, dim=-2)
+
+
+def _parts(result: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """A pass's sums, if it has any, and its streams."""
+    if isinstance(result, tuple):
+        return [result[0]], result[1]
+    return ([result], []) if isinstance(result, Tensor) else ([], result)
+
+
+def _case(name: str, shapes: Shapes, *changes: Callable[[Tensor], Tensor]) -> Case:
+    """Each stream has its own change, or all have the one."""
+
+    def run(device: torch.device, backend: Backend) -> str:
+        a, b = (
+            [changes[i % len(changes)](x) for i, x in enumerate(side)]
+            for side in neighbours(shapes, device)
+        )
+        return verify(a, b, backend)
+
+    return Case(name, run)
+
+
+def _real_tokens(device: torch.device, backend: Backend) -> str:
+    frames = data.load("features.pt")["bunny"].to(device)
+    return verify([frames[1], frames[3, :9]], [frames[0], frames[2, :9]], backend)
+
+
+def _golden_schedules(device: torch.device, backend: Backend) -> str:
+    golden, x = data.load("golden/step_cache.json"), torch.zeros(1, 2, device=device)
+    for run in golden["runs"]:
+        names = ("num_steps", "threshold", "max_skip_steps", "retention_ratio")
+        settings, steps = {name: run[name] for name in names}, range(run["num_steps"])
+        cache = step_cache.MagCache(golden["ratios"], **settings, backend=backend)
+        for branch, computed in enumerate(run["computed"]):
+            # Blocks that add the step leave, on each step, the last one that was computed.
+            sums = [cache.run(lambda x, i=i: x + i, (x,), step=i, branch=branch)[0] for i in steps]
+            latest = [max(j for j in computed if j <= i) for i in steps]
+            require_equal(f"branch {branch}", torch.cat(sums)[:, 0].long(), torch.tensor(latest))
+        for rule, computed in (
+            ("magcache", run["computed"][0]),
+            ("vllm-omni", run["computed_by_vllm_omni"]),
+        ):
+            velocity = step_cache.VelocityCache(golden["ratios"], **settings, rule=rule)  # type: ignore[arg-type]
+            for i in steps:
+                if not velocity.should_skip(i):
+                    velocity.store(x, x)
+            if velocity.skipped_steps() != [i for i in steps if i not in computed]:
+                raise ParityError(f"rule {rule} skips {velocity.skipped_steps()} with {settings}")
+    return f"{len(golden['runs'])} equal the originals', under both rules"
+
+
+def _every_pass(video: Tensor, backend: Backend) -> list[Tensor]:
+    a, b = [video, video[:, :9] * 2], [video.flip(1), video[:, 9:18]]
+    results = (_parts(each.ours(a, b, backend)) for each in PASSES.values())
+    return [tensor for sums, tensors in results for tensor in (*sums, *tensors)]
+
+
+def _scene(device: torch.device, backend: Backend) -> streams.Scene:
+    (first,), (second,) = neighbours([(2, 500, 512)], device)
+    return lambda x: _every_pass(x, backend), first, second
+
+
+def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
+    """Ones, but for the last token, so that the answers are known without an oracle."""
+    rows = 2**31 // 4096 + 3
+    b = torch.ones(rows, 4096, dtype=torch.bfloat16, device=device)
+    (a,) = _streams.snapshot([b], backend)
+    a[-1] = 2**20
+    (residual,) = _streams.store_residuals([a], [b], backend)
+    require_equal("residual", residual.amax(1), a[:, 0] - 1)
+    for name, wanted in (("relative_l1", 0), ("magnitude_ratio", 1)):
+        oracle = torch.tensor(wanted + (2**20 - 1) / rows, dtype=torch.float64, device=device)
+        require_close(name, PASSES[name].ours([a], [b], backend), oracle.float(), oracle)
+    return "the last token counts"
+
+
+def _halves(tensors: Streams) -> tuple[Streams, Streams]:
+    return tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+
+
+def _verify(name: str, *tensors: Tensor, backend: Backend) -> str:
+    return f"within a relative {verify_pass(name, *_halves(tensors), backend):.1e}"
+
+
+def _workload(
+    name: str, shapes: Shapes, *goals: Goal, dtype: torch.dtype = torch.bfloat16
+) -> Workload:
+    size = sum(map(math.prod, shapes)) * dtype.itemsize
+    sizes = " + ".join("×".join(map(str, shape[1:])) for shape in shapes)
+    return Workload(
+        name=f"{name}, {sizes} {dtype_name(dtype)}",
+        make=lambda device: (
+            name,
+            *(x.to(dtype) for side in neighbours(shapes, device) for x in side),
+        ),
+        input_bytes=2 * size,
+        floor_bytes=PASSES[name].moves * size,
+        goals=goals,
+        on_cpu=not goals,
+    )
+
+
+_BANDWIDTH = Goal("H100", "graph", FLOOR, 0.85)
+_RIVALS = (Goal("H100", "eager", ORIGINAL, 3.5), Goal("H100", "graph", COMPILED, 1))
+
+SUITE = Suite(
+    cases=[
+        Case("golden schedules", _golden_schedules, slow=True),
+        Case("real tokens, float16", _real_tokens),
+        _case("video and audio, bfloat16", [(1, 70, 128), (1, 9, 48)], Tensor.bfloat16),
+        _case("a dtype for each stream", [(5, 33)] * 3, Tensor.half, Tensor.float, Tensor.bfloat16),
+        _case("one element, and an empty stream", [(1,), (0, 8)], Tensor.float),
+        _case("sliced and transposed", [(2, 9, 40)] * 2, lambda x: x[:, 2:7, 1:], lambda x: x.mT),
+        _case("float16 near 5,000", [(6, 300)], lambda x: (x * 20 + 5000).half()),
+        _case("zero tokens", [(6, 20)], lambda x: x.index_fill(0, x.new_ones(1).long(), 0)),
+        _case("17 streams", [(2, 3)] * 17, Tensor.float),
+        *streams.cases(_scene),
+        Case("more than 2³¹ elements", _over_two_billion_elements, needs_gpu=True),
+    ],
+    workloads=[
+        _workload("relative_l1", [(1, 1024, 2048), (1, 218, 512)]),
+        *(
+            _workload(name, KANDINSKY6_PRO, _BANDWIDTH, *_RIVALS * (name == "relative_l1"))
+            for name in PASSES
+        ),
+    ],
+    op=lambda name, *tensors, backend="auto": PASSES[name].ours(*_halves(tensors), backend),
+    verify=_verify,
+    reference=lambda name, *tensors: PASSES[name].reference(*_halves(tensors)),
+    original=lambda: (
+        "plain tensor ops in the streams' dtype",
+        lambda name, *tensors: PASSES[name].original(*_halves(tensors)),
+    ),
+    scaled=lambda x: _workload("relative_l1", [(1, round(47_616 * x), 4096), KANDINSKY6_PRO[1]]),
+    shaped=lambda s, dtype: [_workload(name, [(1, *s)], dtype=dtype) for name in PASSES],
+    dimensions="TOKENSxCHANNELS",
+    small_shape=(70, 320),
+    original_syncs=False,
+)

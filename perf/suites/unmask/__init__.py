@@ -1,0 +1,289 @@
+"""The unmask step's parity checks and benchmark workloads."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokensieve import unmask
+from tokensieve._ops import Backend
+from tokensieve.perf import data
+from tokensieve.perf.harness import streams
+from tokensieve.perf.harness.parity import ParityError, require_equal
+from tokensieve.perf.harness.suite import (
+    COMPILED,
+    FLOOR,
+    ORIGINAL,
+    Case,
+    Goal,
+    Suite,
+    Workload,
+    dtype_name,
+)
+from tokensieve.perf.suites.unmask import original
+from tokensieve.perf.suites.unmask.parity import require_confidence, verify_step
+from tokensieve.reference import unmask as reference
+
+GOLDEN = data.load("golden/unmask.pt")
+OMNIVOICE = (8, 250, 1025)
+REVEALS = 20
+
+
+def logits(shape: tuple[int, ...], device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
+    """Seeded, correlated branches `[B, C, T, V]`, with OmniVoice's strides: frames come first."""
+    rows, codebooks, frames, vocabulary = shape
+    both = data.seeded_normal(device)(2, rows, frames, codebooks, vocabulary).transpose(2, 3)
+    return both[0].mul_(3), both[1].add_(both[0], alpha=0.7)
+
+
+def _case(
+    name: str,
+    shape: tuple[int, int, int, int],
+    change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]] = lambda c, u: (c, u),
+    slow: bool = False,
+    exact: bool = False,
+    **options: Any,
+) -> Case:
+    """Reveals half of a masked canvas. `change` derives the logits, and may overwrite its own.
+
+    With `exact`, the canvas must be the reference's: the tolerance would excuse a wrong tie-break.
+    """
+
+    def run(device: torch.device, backend: Backend) -> str:
+        rows, codebooks, frames, vocabulary = shape
+        settings = {
+            "mask_id": vocabulary - 1,
+            "reveal_counts": [(codebooks * frames + 1) // 2] * rows,
+            "seeds": [2**40 - row for row in range(rows)],
+            "step_index": 3,
+            **options,
+        }
+        tokens = torch.full(shape[:3], settings["mask_id"], device=device)
+        on_device: dict[str, Any] = {
+            key: torch.tensor(value, device=device) if isinstance(value, list) else value
+            for key, value in settings.items()
+        }
+        pair = change(*logits(shape, device))
+        if exact:
+            expected = unmask.step(tokens.clone(), *pair, backend="reference", **on_device)
+            actual = unmask.step(tokens.clone(), *pair, backend=backend, **on_device)
+            require_equal("canvas", actual, expected)
+        return verify_step(tokens, *pair, backend=backend, **on_device)
+
+    return Case(name, run, slow=slow)
+
+
+def _golden_case(number: int, run: dict[str, Any]) -> Case:
+    guidance, temperature = run["guidance_scale"], run["class_temperature"]
+    ranking = run["layer_penalty_factor"], run["position_temperature"]
+
+    def replay(device: torch.device, backend: Backend) -> str:
+        c, u = (GOLDEN[name].to(device, torch.float32) for name in ("c_logits", "u_logits"))
+        mask_id, generator = GOLDEN["mask_id"], torch.Generator().manual_seed(run["seed"])
+        oracle = reference.guided_log_probs(c.double(), u.double(), mask_id, guidance).amax(-1)
+        canvas = torch.full(c.shape[:3], mask_id, device=device)
+        for i, count in enumerate(run["schedule"]):
+            predicted, confidence = unmask.predict_tokens_with_scoring(
+                c, u, mask_id, guidance, temperature, generator, backend=backend
+            )
+            require_equal(f"step {i}'s tokens", predicted, run["predicted"][i])
+            require_confidence(confidence, run["confidence"][i].to(device), oracle)
+            unmask.apply_reveal(
+                canvas, predicted, confidence, count, mask_id, *ranking, generator, backend=backend
+            )
+            require_equal(f"step {i}'s canvas", canvas, run["canvas"][i])
+        return f"{len(run['schedule'])} canvases equal the original's"
+
+    name = f"golden g={guidance:g}, temperatures {temperature:g} and {ranking[1]:g}"
+    return Case(name, replay, slow=number != 2)
+
+
+def _golden_schedules(device: torch.device, backend: Backend) -> str:
+    for case in GOLDEN["schedules"]:
+        if unmask.build_reveal_schedule(*case["args"]) != tuple(case["counts"]):
+            raise ParityError(f"the schedule for {case['args']} differs")
+    return f"{len(GOLDEN['schedules'])} equal the original's"
+
+
+def _with_faults(c: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    c, u = c.half(), u.half()
+    u[..., ::3], c[..., 1::5] = -math.inf, math.nan
+    u[..., 2::7] = torch.finfo(u.dtype).min
+    c[0, 0, 0], u[0, 0, 1, :-1], c[0, 1, 0, 4] = math.nan, -math.inf, math.inf
+    return c, u
+
+
+def _decode(c: Tensor, u: Tensor, backend: Backend) -> tuple[Tensor]:
+    """Two sampled steps from a masked canvas. The step is on the device, as a graph needs it."""
+    rows = torch.arange(len(c), device=c.device)
+    canvas = torch.full(c.shape[:3], 1024, device=c.device)
+    for step in (rows, rows + 1):
+        unmask.step(
+            canvas, c, u, mask_id=1024, reveal_counts=rows + REVEALS, seeds=rows, step_index=step,
+            class_temperature=1.0, backend=backend,
+        )  # fmt: skip
+    return (canvas,)
+
+
+def _scene(device: torch.device, backend: Backend) -> streams.Scene:
+    c, u = logits((3, *OMNIVOICE), device)
+    return lambda x: _decode(x, u, backend), c, c.flip(2)
+
+
+def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
+    """A short canvas at the far end of very long logits."""
+    frames = 2**31 // (8 * 1025) + 20
+    c = torch.zeros(1, frames, 8, 1025, dtype=torch.bfloat16, device=device).transpose(1, 2)
+    c[:, :, -10:], u = logits((1, 8, 10, 1025), device)
+    counts, offsets = torch.tensor([[30], [frames - 10]], device=device)
+    return verify_step(
+        torch.full((1, 8, 10), 1024, device=device), c, u.bfloat16(), backend=backend,
+        mask_id=1024, reveal_counts=counts, seeds=counts, step_index=0, c_offsets=offsets,
+    )  # fmt: skip
+
+
+class _Batch(NamedTuple):
+    """What a workload knows of its requests, on the device for us and on the host for the rival."""
+
+    counts: Tensor
+    seeds: Tensor
+    offsets: Tensor
+    starts: list[int]
+    temperature: float
+
+    def options(self, c_logits: Tensor) -> dict[str, Any]:
+        return {
+            "mask_id": c_logits.shape[-1] - 1,
+            "reveal_counts": self.counts,
+            "seeds": self.seeds,
+            "step_index": 0,
+            "c_offsets": self.offsets,
+            "class_temperature": self.temperature,
+        }
+
+
+def _step(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch, backend: Backend = "auto") -> None:
+    unmask.step(tokens, c, u, backend=backend, **batch.options(c))
+
+
+def _verify(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch, *, backend: Backend) -> str:
+    """The oracle takes 32 rows at a time, and the whole batch must give what those parts give."""
+    whole, notes = tokens.clone(), []
+    _step(whole, c, u, batch, backend)
+    for rows in (slice(start, start + 32) for start in range(0, len(tokens), 32)):
+        options: dict[str, Any] = {
+            k: v[rows] if torch.is_tensor(v) else v for k, v in batch.options(c).items()
+        }
+        notes.append(verify_step(tokens[rows], c[rows], u[rows], backend=backend, **options))
+        part = unmask.step(tokens[rows].clone(), c[rows], u[rows], backend=backend, **options)
+        require_equal("the batch against its parts", whole[rows], part)
+    return "; ".join(notes)
+
+
+def _reference(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch) -> None:
+    vocabulary = c.shape[-1]
+    reference.step(
+        tokens, c, u, vocabulary - 1, batch.counts, batch.seeds, 0, None, None, batch.offsets, None,
+        original.GUIDANCE, batch.temperature, math.ceil(0.1 * vocabulary), original.LAYER_PENALTY,
+        original.POSITION_TEMPERATURE,
+    )  # fmt: skip
+
+
+def _find_original() -> tuple[str, Callable[..., None]]:
+    source, predict = original.find_predict()
+
+    def call(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch) -> None:
+        original.eager_step(predict, tokens, c, u, batch.starts, REVEALS, batch.temperature)
+
+    return source, call
+
+
+def _mask_all(tokens: Tensor, c: Tensor, *_: object) -> None:
+    tokens.fill_(c.shape[-1] - 1)
+
+
+def _workload(
+    rows: int, canvas: tuple[int, int, int], dtype: torch.dtype, sampled: bool
+) -> Workload:
+    """A fully masked canvas, whose conditional logits follow prompts of 9 to 40 frames."""
+    codebooks, frames, vocabulary = canvas
+    starts = [40 - row % 32 for row in range(rows)]
+
+    def make(device: torch.device) -> tuple[Any, ...]:
+        c, u = (x.to(dtype) for x in logits((rows, codebooks, 40 + frames, vocabulary), device))
+        for row, start in enumerate(starts):
+            u[row] = u[row].roll(-start, 1)
+        counts, seeds, offsets = (
+            torch.tensor(values, device=device)
+            for values in ([REVEALS] * rows, range(rows), starts)
+        )
+        tokens = torch.full((rows, codebooks, frames), vocabulary - 1, device=device)
+        return tokens, c, u, _Batch(counts, seeds, offsets, starts, float(sampled))
+
+    goals = []
+    if canvas == OMNIVOICE and dtype == torch.float32:
+        goals = [Goal("H100", "eager", ORIGINAL, 5 if rows == 1 else 25)]
+        if rows > 1 and not sampled:
+            goals += [Goal("H100", "graph", FLOOR, 0.75), Goal("H100", "graph", COMPILED, 1.5)]
+    size = 2 * rows * math.prod(canvas) * dtype.itemsize
+    kind = f"{dtype_name(dtype)}, {'sampled' if sampled else 'greedy'}"
+    name = f"{'×'.join(map(str, (rows, *canvas)))} {kind}"
+    return Workload(
+        name, make, size, size, goals, on_cpu=rows == 1 and canvas == OMNIVOICE, reset=_mask_all
+    )
+
+
+_RAGGED: dict[str, Any] = {
+    "lengths": [3, 0, 9, 1],
+    "reveal_counts": [2, 5, 99, -1],
+    "c_offsets": [0, 1, 2, 99],
+    "u_offsets": [1, 0, -4, 3],
+    "step_index": [0, 1, 2, 3],
+}
+
+SUITE = Suite(
+    cases=[
+        *(_golden_case(*numbered) for numbered in enumerate(GOLDEN["runs"])),
+        Case("golden schedules", _golden_schedules),
+        _case("greedy, float32", (2, 4, 2, 1025)),
+        _case("sampled, bfloat16", (1, 4, 4, 1025), lambda c, u: (c.bfloat16(), u.bfloat16()),
+              class_temperature=0.7),
+        _case("sampled, flat, no guidance", (1, 4, 4, 1025), lambda c, u: (c.half() / 30, None),
+              class_temperature=1.0, guidance_scale=0.0),
+        _case("ragged, with offsets", (4, 2, 4, 37), class_temperature=1.0, **_RAGGED),
+        _case("two classes, mask first", (1, 1, 1, 2), mask_id=0, class_temperature=1.0),
+        _case("NaN, infinite and minimum logits", (1, 2, 4, 100), _with_faults,
+              class_temperature=1.0),
+        _case("logits near 1,000 and −500", (1, 2, 4, 1025), lambda c, u: (c + 1000, u - 500)),
+        _case("all classes tied", (1, 2, 3, 70), lambda c, u: (c * 0, u * 0), exact=True,
+              mask_id=3, class_temperature=1.0),
+        _case("9,000 classes tied", (1, 1, 4, 9000), lambda c, u: (c * 0, u * 0), exact=True,
+              class_temperature=1.0, top_k_ratio=0.3),
+        _case("20,001 classes, sampled", (1, 1, 4, 20_001), lambda c, u: (c / 9, u / 9),
+              mask_id=777, class_temperature=1.0),
+        _case("262,144 classes, greedy", (1, 1, 2, 262_144), slow=True),
+        _case("262,144 classes, sampled", (1, 1, 2, 262_144), slow=True, class_temperature=1.0),
+        *streams.cases(_scene),
+        Case("more than 2³¹ elements", _over_two_billion_elements, needs_gpu=True),
+    ],
+    workloads=[
+        *(
+            _workload(rows, OMNIVOICE, dtype, sampled)
+            for rows in (1, 32)
+            for dtype in (torch.float32, torch.bfloat16)
+            for sampled in (False, True)
+        ),
+        *(_workload(1, (1, 256, 262_144), torch.bfloat16, sampled) for sampled in (False, True)),
+    ],
+    op=_step,
+    verify=_verify,
+    reference=_reference,
+    original=_find_original,
+    scaled=lambda x: _workload(round(32 * x), OMNIVOICE, torch.float32, sampled=False),
+    shaped=lambda s, dtype: [_workload(s[0], (s[1], s[2], s[3]), dtype, x) for x in (False, True)],
+    dimensions="REQUESTSxCODEBOOKSxFRAMESxCLASSES",
+    small_shape=(1, 7, 3, 1025),
+    original_syncs=False,
+)  # fmt: skip

@@ -1,0 +1,125 @@
+"""Judge the unmask step against the oracle: its tokens, its confidence, and what it reveals."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokensieve import _unmask_arguments, unmask
+from tokensieve._ops import Backend
+from tokensieve.perf.harness.parity import ParityError, require_close, require_equal
+from tokensieve.reference import unmask as reference
+
+TOLERANCE = 1e-5
+"""A log-probability x may be off by this times (1 + |g|)·(1 + |x|), and noise by this."""
+
+
+def verify_step(
+    tokens: Tensor, c_logits: Tensor, u_logits: Tensor | None, *, backend: Backend, **options: Any
+) -> str:
+    """Check `step` with `options`, on copies of the canvas. A full reveal shows all its tokens."""
+    o = {**(unmask.step.__kwdefaults__ or {}), **options}
+    mask_id, guidance, counts = o["mask_id"], o["guidance_scale"], o["reveal_counts"]
+    masked = reference.masked_cells(tokens, mask_id, o["lengths"])
+    cells, vocabulary = reference.all_cells(tokens), c_logits.shape[-1]
+    c, u = reference.logits_of(cells, c_logits, o["c_offsets"]), None
+    if u_logits is not None and guidance:
+        u = reference.logits_of(cells, u_logits, o["u_offsets"])
+    oracle = reference.guided_log_probs(
+        widened(c), u if u is None else widened(u), mask_id, guidance
+    )
+    keys = cells, o["seeds"], torch.zeros_like(o["seeds"]).long() + o["step_index"]
+
+    def run(counts: Tensor) -> Tensor:
+        arguments = {**options, "reveal_counts": counts, "backend": backend}
+        return unmask.step(tokens.clone(), c_logits, u_logits, **arguments)
+
+    predicted = run(torch.full_like(counts, tokens[0].numel()))
+    require_equal("cells that were not masked", predicted[~masked], tokens[~masked])
+    temperature, top_k, noise = o["class_temperature"], 1, None
+    if temperature:
+        top_k = _unmask_arguments.top_k(o["top_k_ratio"], vocabulary)
+        noise = reference.gumbel(reference.class_uniforms(*keys, vocabulary)[masked])
+    require_tokens(predicted[masked], oracle[masked], mask_id, guidance, top_k, temperature, noise)
+
+    plain, ours = (
+        unmask.predict_tokens_with_scoring(c, u, mask_id, guidance, 0, backend=name)[1]
+        for name in ("reference", backend)
+    )
+    confidence = oracle.amax(-1)
+    error = require_confidence(ours, plain, confidence)
+
+    temperature = o["position_temperature"]
+    uniforms = reference.position_uniforms(*keys) if temperature else None
+    rank = reference.rank_cells(confidence, o["layer_penalty_factor"], temperature, uniforms)
+    slack = _slack(confidence, guidance) / (temperature or 1) + _slack(rank, 0)
+    canvas = run(counts)
+    revealed = canvas != tokens
+    require_equal("revealed tokens", canvas, predicted.where(revealed, tokens))
+    require_reveals(revealed, masked, counts, rank, slack)
+    return f"{int(masked.sum()):,} tokens, {int(revealed.sum()):,} reveals, within {error:.1e}"
+
+
+def widened(logits: Tensor) -> Tensor:
+    """In float64, where the original dtype's minimum must still rule a class out."""
+    return logits.double().masked_fill(logits == torch.finfo(logits.dtype).min, -torch.inf)
+
+
+def require_tokens(
+    tokens: Tensor,
+    log_probs: Tensor,
+    mask_id: int,
+    guidance: float,
+    top_k: int = 1,
+    temperature: float = 0.0,
+    noise: Tensor | None = None,
+) -> None:
+    """Each of `[N]` tokens may be in its top k, and no class that is surely there beats it."""
+    vocabulary = log_probs.shape[-1]
+    _refuse(
+        "are the mask, or no class", (tokens < 0) | (tokens >= vocabulary) | (tokens == mask_id)
+    )
+    alive = log_probs.amax(-1) > -torch.inf
+    _refuse("of empty cells are not the lowest class", ~alive & (tokens != int(mask_id == 0)))
+
+    at, slack = tokens.long()[:, None], _slack(log_probs, guidance)
+    low, high = log_probs - slack, log_probs + slack
+    own = high.gather(1, at)
+    _refuse("have probability 0", alive & own[:, 0].isinf())
+    _refuse(f"are outside the top {top_k}", (low > own).sum(1) >= top_k)
+    if noise is not None:
+        first_out = high.topk(min(top_k + 1, vocabulary)).values[:, -1:]  # The mask, at the worst.
+        rivals = (low / temperature + noise).where(low > first_out, -torch.inf)
+        best = rivals.amax(1, keepdim=True)
+        _refuse("did not win the draw", best > own / temperature + noise.gather(1, at) + TOLERANCE)
+
+
+def require_confidence(actual: Tensor, plain: Tensor, oracle: Tensor) -> float:
+    """The rule for values. Near 0, the ulps of a log-probability are those of the probability."""
+    alive = oracle > -torch.inf
+    require_equal("empty cells", actual == -torch.inf, ~alive)
+    actual, plain, oracle = (x.where(alive, 0) for x in (actual, plain, oracle))
+    return require_close("confidence", actual, plain, oracle, least_magnitude=1)
+
+
+def require_reveals(
+    revealed: Tensor, masked: Tensor, counts: Tensor, rank: Tensor, slack: Tensor
+) -> None:
+    """Each row revealed its count of masked cells, and left none that surely ranks higher."""
+    wanted = counts.long().clamp(min=0).minimum(masked.sum((1, 2)))
+    require_equal("reveals per row", (revealed & masked).sum((1, 2)), wanted)
+    worst_taken = (rank + slack).where(revealed, torch.inf).amin((1, 2))
+    best_left = (rank - slack).where(masked & ~revealed, -torch.inf).amax((1, 2))
+    if (worst_taken < best_left).any():
+        raise ParityError(
+            f"a cell was left that ranks {(best_left - worst_taken).max():.1e} higher"
+        )
+
+
+def _slack(values: Tensor, guidance: float) -> Tensor:
+    return (TOLERANCE * (1 + abs(guidance)) * (1 + values.abs())).nan_to_num(posinf=0)
+
+
+def _refuse(fault: str, wrong: Tensor) -> None:
+    if wrong.any():
+        raise ParityError(f"{int(wrong.sum())} of {wrong.numel()} tokens {fault}")
