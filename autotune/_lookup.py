@@ -1,10 +1,7 @@
 """From a GPU, a dtype and sizes to one kernel's config."""
 
-import functools
-import hashlib
 import importlib
 import inspect
-import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokensieve.autotune import store
+from tokensieve.autotune._source import source_digest
 
 Config = Mapping[str, int]
 """Upper-case keys are a kernel's `constexpr` arguments; the others steer the launch."""
@@ -58,6 +56,12 @@ def tunable(
     """
 
     def decorate(heuristic: Callable[..., Config]) -> Tunable:
+        folder = heuristic.__module__.partition("tokensieve.kernels.")[2].partition(".")[0]
+        if folder and not name.startswith(f"{folder}."):
+            raise ValueError(
+                f"a tunable of kernels/{folder} must be named '{folder}.KERNEL', by which "
+                f"`tune` and `gpu-report` find it, got {name!r}"
+            )
         TUNABLES[name] = Tunable(name, heuristic, knobs, {"num_warps": (1, MOST_WARPS), **ranges})
         return TUNABLES[name]
 
@@ -145,13 +149,13 @@ class Tunable:
 
     def _shipped_variant(self, key: Key, place: store.Place) -> str:
         """That of the entry with the nearest sizes, among those that are still candidates."""
+        gpu, dtype, *_ = key
 
         def is_alive(entry: store.Entry) -> bool:
-            if entry.place[:3] != place[:3] or len(entry.place.sizes) != len(place.sizes):
+            if not entry.place.is_like(place):
                 return False
-            return (
-                self.candidates((*key[:2], *entry.place.sizes)).get(entry.variant) == entry.config
-            )
+            candidates = self.candidates((gpu, dtype, *entry.place.sizes))
+            return candidates.get(entry.variant) == entry.config
 
         def distance(entry: store.Entry) -> int:
             pairs = zip(entry.place.sizes, place.sizes, strict=True)
@@ -170,17 +174,3 @@ def _moved(name: str, value: int, direction: str) -> int:
     if name.lower().endswith("stages"):
         return value + (1 if direction == "up" else -1)
     return value * 2 if direction == "up" else value // 2
-
-
-@functools.cache
-def source_digest(path: Path) -> str:
-    """Of a kernel's file, and of each file beside it that it imports, directly or not."""
-    sources: dict[str, bytes] = {}
-    waiting = [path]
-    while waiting:
-        file = waiting.pop()
-        if file.name not in sources and file.is_file():
-            sources[file.name] = file.read_bytes()
-            for module in re.findall(rb"^from [\w.]*\.(\w+) import", sources[file.name], re.M):
-                waiting.append(file.with_name(f"{module.decode()}.py"))
-    return hashlib.sha256(b"".join(sources[name] for name in sorted(sources))).hexdigest()[:16]

@@ -33,6 +33,11 @@ class Place(NamedTuple):
     source: str
     """A digest of the kernel's source."""
 
+    def is_like(self, other: "Place") -> bool:
+        """Whether they differ at most in the sizes' values, Triton and the source."""
+        same = (self.gpu, self.kernel, self.dtype) == (other.gpu, other.kernel, other.dtype)
+        return same and len(self.sizes) == len(other.sizes)
+
 
 class Entry(NamedTuple):
     place: Place
@@ -90,7 +95,9 @@ def shipped() -> list[Entry]:
 
 def encode(entries: Iterable[Entry], **header: Any) -> bytes:
     """A cache file, or a table. `header` may add to the envelope, or replace its format."""
-    rows = [{**e.place._asdict(), **dict(zip(e._fields[1:], e[1:], strict=True))} for e in entries]
+    rows = [entry.place._asdict() | entry._asdict() for entry in entries]
+    for row in rows:
+        del row["place"]
     content = {"format": FORMAT, "version": VERSION, **header, "entries": rows}
     return (json.dumps(content, indent=1) + "\n").encode()
 

@@ -1,15 +1,12 @@
 """VidCom2 in plain PyTorch (Liu et al., EMNLP 2025, arXiv 2505.14454), in the form vLLM ships.
 
-This is the definition, the CPU path and, in float64, the oracle. Every shape is known on the
-host, so it also runs under `torch.compile` and in a CUDA graph. It works in place on its own
-copies, because on a CPU a fresh temporary costs more than the arithmetic.
+This is the definition and, in float64, the oracle. A video is T frames of P tokens with D channels.
 """
 
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from tokensieve.reference._dtypes import wide
 
@@ -31,22 +28,69 @@ class Selection(NamedTuple):
 
 def select(tokens: Tensor, q: float) -> Selection:
     """Keep the tokens of `[T, P, D]` that are least like their frame and the video."""
-    finite = is_finite(tokens)
-    channels = _low_variance_channels(tokens, finite, max(1, tokens.shape[-1] // 2))
-    return pick(*_gaussian_similarity(_gather(tokens, channels), finite), q)
+    x = cleaned(tokens)[..., low_variance_channels(tokens, max(1, tokens.shape[-1] // 2))]
+    usable = is_finite(tokens) & x.norm(dim=-1).isfinite()
+    return pick(*similarity(x), usable, q)
 
 
 def low_variance_channels(tokens: Tensor, count: int) -> Tensor:
-    """The `count` channels of `[..., D]` with the lowest variance, ascending."""
-    return _low_variance_channels(tokens, is_finite(tokens), count)
+    """1. The `count` channels of `[..., D]` with the lowest variance, ascending."""
+    return lowest(channel_variance(tokens), count)
+
+
+def channel_variance(tokens: Tensor) -> Tensor:
+    return cleaned(tokens).reshape(-1, tokens.shape[-1]).var(0, correction=0)
 
 
 def gaussian_similarity(tokens: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's similarity to the video's centre and to its frame's, both `[T, P]`."""
-    channels = channels.long().clamp(0, tokens.shape[-1] - 1).sort().values
-    x = _gather(tokens, channels)
-    x[..., 1:].masked_fill_(channels[1:] == channels[:-1], 0)  # A channel named twice counts once.
-    return _gaussian_similarity(x, is_finite(tokens))[:2]
+    """`similarity` over a set of channels."""
+    width = tokens.shape[-1]
+    chosen = tokens.new_zeros(width, dtype=torch.bool)
+    chosen = chosen.index_fill(0, channels.long().clamp(0, width - 1), True)
+    return similarity(cleaned(tokens).where(chosen, 0))
+
+
+def similarity(x: Tensor) -> tuple[Tensor, Tensor]:
+    """2. How like the video's centre, and how like its frame's, each token is. Both `[T, P]`."""
+    unit = x / x.norm(dim=-1, keepdim=True).clamp(min=MIN_NORM)
+    frame_centres = unit.mean(1, keepdim=True)
+    video_centre = frame_centres.mean(0)
+    to_video, to_frame = ((unit - c).square().sum(-1) for c in (video_centre, frame_centres))
+    return gaussians(to_video), gaussians(to_frame)
+
+
+def gaussians(distance: Tensor) -> Tensor:
+    """Σ exp(−d / 2α) over the bandwidths α, for squared distances d."""
+    return torch.stack([distance / (-2 * alpha) for alpha in BANDWIDTHS]).exp().sum(0)
+
+
+def frame_budgets(to_video: Tensor, q: float) -> Tensor:
+    """3. Tokens per frame, `[T]`: a frame unlike the video gets up to twice the even share."""
+    frames, per_frame = to_video.shape
+    # Most frames have p near 0, so they all land on a half together and float32 would round
+    # them all the wrong way. Apple's GPUs have nothing wider.
+    widest = torch.float32 if to_video.is_mps else torch.float64
+    p = torch.softmax(-to_video.to(widest).mean(1) / TEMPERATURE, dim=0)
+    share = ((1 - q) * (1 + (p - 1 / frames))).clamp(max=1)
+    return (share * per_frame).round().long().clamp(1, per_frame)
+
+
+def pick(to_video: Tensor, to_frame: Tensor, usable: Tensor, q: float) -> Selection:
+    """4. Fill each frame's budget, then add or drop tokens until exactly K are left."""
+    frames, per_frame = to_video.shape
+    score = (to_video + to_frame).masked_fill(~usable, torch.inf)
+    budgets = frame_budgets(to_video, q).minimum(usable.sum(1)).clamp(min=1)
+    rank = score.argsort(dim=1, stable=True).argsort(dim=1)
+
+    # Tier 0 is each frame's best token, 1 the rest of its budget, 2 the others. The first K by
+    # (tier, score, index) are what dropping or adding one token at a time would leave.
+    tier = torch.where(rank == 0, 0, torch.where(rank < budgets[:, None], 1, 2))
+    order = score.flatten().argsort(stable=True)
+    order = order[tier.flatten()[order].argsort(stable=True)]
+    indices = order[: retained_count(frames, per_frame, q)].sort().values
+
+    mask = usable.new_zeros(frames * per_frame).index_fill(0, indices, True).view(frames, per_frame)
+    return Selection(mask, indices, mask.sum(1))
 
 
 def retained_count(frames: int, per_frame: int, q: float) -> int:
@@ -58,80 +102,15 @@ def retained_count(frames: int, per_frame: int, q: float) -> int:
     return max(frames, min(total, kept))
 
 
+def lowest(values: Tensor, count: int) -> Tensor:
+    """The indices of the `count` lowest, ascending. Ties go to the first, and NaN ranks last."""
+    return values.nan_to_num(torch.inf, torch.inf).argsort(stable=True)[:count].sort().values
+
+
+def cleaned(tokens: Tensor) -> Tensor:
+    """In float32 or wider, with zeros for each token that has a NaN or an infinity."""
+    return tokens.to(wide(tokens)).where(is_finite(tokens)[..., None], 0)
+
+
 def is_finite(tokens: Tensor) -> Tensor:
-    """`[..., D]` -> `[...]` bool. Two reductions spare a temporary of the input's size."""
-    return (tokens.amax(-1) < torch.inf) & (tokens.amin(-1) > -torch.inf)
-
-
-def channel_variance(tokens: Tensor, finite: Tensor) -> Tensor:
-    """Population variance over all tokens, `[D]`."""
-    # On a CPU, parts of a few megabytes stay in the cache and reuse one another's memory.
-    width = max(64, 2**21 // finite.numel()) if tokens.is_cpu else tokens.shape[-1]
-    return torch.cat([_variance(part, finite) for part in tokens.split(width, dim=-1)])
-
-
-def frame_budgets(to_video: Tensor, q: float) -> Tensor:
-    """Tokens per frame, `[T]`: a frame unlike the video gets up to twice the even share."""
-    frames, per_frame = to_video.shape
-    # Most frames have p near 0, so they all land on a half together and float32 would round
-    # them all the wrong way. Apple's GPUs have nothing wider.
-    widest = torch.float32 if to_video.is_mps else torch.float64
-    p = torch.softmax(-to_video.to(widest).mean(1) / TEMPERATURE, dim=0)
-    share = ((1 - q) * (1 + (p - 1 / frames))).clamp(max=1)
-    return (share * per_frame).round().long().clamp(1, per_frame)
-
-
-def pick(to_video: Tensor, to_frame: Tensor, finite: Tensor, q: float) -> Selection:
-    """Fill each frame's budget, then add or drop tokens until exactly K are left."""
-    frames, per_frame = to_video.shape
-    similarity = (to_video + to_frame).masked_fill(~finite, torch.inf)
-    budgets = frame_budgets(to_video, q).minimum(finite.sum(1)).clamp(min=1)
-    rank = similarity.argsort(dim=1, stable=True).argsort(dim=1)
-
-    # Tier 0 is each frame's best token, 1 the rest of its budget, 2 the others. The first K by
-    # (tier, similarity, index) are what dropping or adding one token at a time would leave.
-    tier = (rank > 0).long() + (rank >= budgets[:, None]).long()
-    order = similarity.flatten().argsort(stable=True)
-    order = order[tier.flatten()[order].argsort(stable=True)]
-    indices = order[: retained_count(frames, per_frame, q)].sort().values
-
-    mask = finite.new_zeros(frames * per_frame).index_fill(0, indices, True).view(frames, per_frame)
-    return Selection(mask, indices, mask.sum(1))
-
-
-def _variance(tokens: Tensor, finite: Tensor) -> Tensor:
-    x: Tensor = torch.atleast_2d(_zeroed_(tokens.to(wide(tokens), copy=True), finite))
-    x = x.reshape(-1, *x.shape[-2:])
-    x -= x[0, 0].clone()  # Makes a constant channel's variance exactly 0, whatever the rounding.
-    x -= x.mean(1).mean(0)
-    return x.square_().mean(1).mean(0)
-
-
-def _low_variance_channels(tokens: Tensor, finite: Tensor, count: int) -> Tensor:
-    variance = channel_variance(tokens, finite).nan_to_num(nan=torch.inf, posinf=torch.inf)
-    return variance.argsort(stable=True)[:count].sort().values
-
-
-def _gather(tokens: Tensor, channels: Tensor) -> Tensor:
-    return tokens.gather(-1, channels.expand(*tokens.shape[:-1], -1)).to(wide(tokens))
-
-
-def _gaussian_similarity(x: Tensor, finite: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Overwrites `x`. Also returns `finite`, less any token so large that its norm overflows."""
-    norm = vector_norm(_zeroed_(x, finite), dim=-1)
-    x /= norm.clamp(min=MIN_NORM)[..., None]
-
-    x -= x.mean(1).mean(0)
-    to_video = _gaussians(vector_norm(x, dim=-1).square())
-    x -= x.mean(1, keepdim=True)  # Moving all tokens alike has changed no distance in a frame.
-    to_frame = _gaussians(vector_norm(x, dim=-1).square())
-    return to_video, to_frame, finite & (norm < torch.inf)
-
-
-def _gaussians(distance: Tensor) -> Tensor:
-    return torch.stack([distance / (-2 * alpha) for alpha in BANDWIDTHS]).exp().sum(0)
-
-
-def _zeroed_(x: Tensor, finite: Tensor) -> Tensor:
-    """Set each non-finite token to zeros, in place."""
-    return x.nan_to_num_().mul_(finite[..., None])
+    return tokens.isfinite().all(-1)

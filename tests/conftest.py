@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.helpers import ROOT
 from tokensieve.perf import proof
 from tokensieve.perf.harness.check import kernels_on
 
@@ -42,9 +43,14 @@ def device():
         yield device
 
 
-@pytest.fixture(params=["reference", "triton"])
-def backend(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """`backend` is each implementation. Off a GPU, `auto` is a third one where it is tuned."""
+    marks = [str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize")]
+    if "backend" in metafunc.fixturenames and not any("backend" in names for names in marks):
+        folder = metafunc.definition.path.parent.name
+        tuned = folder == "kernels" or (ROOT / "reference" / "fast" / f"{folder}.py").exists()
+        third = ["auto"] if tuned and not HAS_GPU else []
+        metafunc.parametrize("backend", ["reference", "triton", *third])
 
 
 @pytest.fixture(scope="session")

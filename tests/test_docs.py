@@ -11,7 +11,6 @@ import torch
 import tokensieve
 from tests.helpers import ROOT
 from tokensieve import cli
-from tokensieve.autotune import TUNABLES
 from tokensieve.perf.output import pages
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -60,7 +59,6 @@ EXAMPLES = {
         (dict, shapes(kept=(1568, 3584), picks=(32, 49))),
         (a_qwen, lambda names: (~names["pruned"].kept).sum() == 12),
     ],
-    "adding-a-kernel.md": [(dict, shapes(found=(5,)))],
     "cdpruner.md": [(dict, shapes(kept=(144, 4096)))],
     "integrations.md": [
         (dict, lambda names: (~names["pruned"].kept).sum() == 240 and "suit" in names["answer"]),
@@ -79,8 +77,9 @@ EXAMPLES = {
 @pytest.mark.parametrize(
     ("page", "index"),
     [
-        pytest.param(page, index, marks=[pytest.mark.model] * (".from_pretrained(" in code))
+        pytest.param(page, index, marks=pytest.mark.model if ".from_pretrained(" in code else ())
         for page in PAGES
+        if page != "adding-a-kernel.md"  # test_guides.py follows it.
         for index, code in enumerate(blocks(page, "py(?:thon)?"))
     ],
 )
@@ -89,10 +88,7 @@ def test_example(page, index, tmp_path, monkeypatch):
     file = tmp_path / "example.py"  # Triton reads a kernel's source from its file.
     file.write_text(blocks(page, "py(?:thon)?")[index], "utf-8")
     monkeypatch.chdir(ROOT)
-    try:
-        assert holds(runpy.run_path(str(file), given()))
-    finally:
-        TUNABLES.pop("example.norms", None)
+    assert holds(runpy.run_path(str(file), given()))
 
 
 @pytest.mark.parametrize("algorithm", tokensieve.__all__)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import tomllib
 from importlib import import_module
 
 import pytest
@@ -44,6 +45,16 @@ def test_each_kernel_function_has_its_references_signature(algorithm):
     for name, function in (pair for pair in functions if not pair[0].startswith("_")):
         twin = getattr(reference, name)
         assert inspect.signature(function).parameters == inspect.signature(twin).parameters
+
+
+def test_every_folder_is_packaged():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = ("autotune", "kernels", "perf", "reference", "tokensieve")
+    found = {
+        x.parent.relative_to(ROOT).parts for name in folders for x in (ROOT / name).rglob("*.py")
+    }
+    names = {".".join(parts).removeprefix("tokensieve.") for parts in found}
+    assert names <= {name.removeprefix("tokensieve.") for name in listed}
 
 
 def test_the_cpu_path_imports_neither_triton_nor_an_extra():

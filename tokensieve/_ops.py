@@ -26,17 +26,19 @@ def define(
     fake: Callable[..., Any],
     reference: Callable[..., Any],
     triton: Callable[..., Any],
+    fast: Callable[..., Any] | None = None,
     prepare: Callable[..., Sequence[Any]] | None = None,
     varying: str | None = None,
 ) -> Callable[..., Any]:
     """Register an op in `torch.ops.tokensieve`.
 
     Args:
-        schema: The arguments of both implementations, and a last `str backend`. The first is the
+        schema: The arguments of the implementations, and a last `str backend`. The first is the
             tensor, or the list of them, whose device decides `auto`.
         fake: Gives empty results of the right shapes and dtypes, for `torch.compile`.
         reference: The implementation in PyTorch.
         triton: The launcher.
+        fast: What `auto` runs off a GPU, if not the reference.
         prepare: Turns the op's arguments into the implementations', out of sight of
             `torch.compile`. It may keep tensors between calls, so the compiler's own CUDA graphs
             leave such an op out.
@@ -50,7 +52,9 @@ def define(
     def on_backend(*arguments: Any) -> Any:
         *inputs, backend = arguments
         first = inputs[0][0] if isinstance(inputs[0], list) else inputs[0]
-        implementation = launch if uses_triton(first.device, backend) else reference
+        implementation = fast if fast and backend == "auto" else reference
+        if uses_triton(first.device, backend):
+            implementation = launch
         return implementation(*(prepare(*inputs) if prepare else inputs))
 
     def in_place(*arguments: Any) -> Any:

@@ -3,7 +3,7 @@
 It keeps tokens that are both diverse and relevant to the prompt, by greedy MAP inference in a
 determinantal point process (DPP). Shapes are N tokens and M text embeddings with D channels.
 
-Every op takes `backend`: `"auto"` is Triton for GPU tensors and the reference elsewhere. Inputs
+Every op takes `backend`: `"auto"` is Triton for GPU tensors and tuned PyTorch elsewhere. Inputs
 are float32, float16 or bfloat16 with any strides, and the reference also takes float64.
 """
 
@@ -17,7 +17,8 @@ from torch import Tensor
 from tokensieve import _ops, _validate
 from tokensieve._ops import Backend
 from tokensieve.reference import cdpruner as reference
-from tokensieve.reference.cdpruner import Picks
+from tokensieve.reference._dpp import Picks
+from tokensieve.reference.fast import cdpruner as fast
 
 if TYPE_CHECKING:
     import tokensieve.kernels.cdpruner as kernels
@@ -306,6 +307,7 @@ _select = _ops.define(
     fake=lambda tokens, text, keep, *_: _empty_picks(tokens, tokens.shape[0], keep),
     reference=reference.select,
     triton=kernels.select,
+    fast=fast.select,
 )
 _select_ragged = _ops.define(
     "cdpruner_select_ragged(Tensor tokens, SymInt[] lengths, Tensor? text, SymInt[] keeps, "
@@ -313,16 +315,19 @@ _select_ragged = _ops.define(
     fake=lambda tokens, lengths, text, keeps, *_: _empty_picks(tokens, sum(keeps)),
     reference=reference.select_ragged,
     triton=kernels.select_ragged,
+    fast=fast.select_ragged,
 )
 _relevance = _ops.define(
     "cdpruner_relevance(Tensor tokens, Tensor? text, bool negate, str backend) -> Tensor",
     fake=lambda tokens, *_: _ops.empty_scores(tokens),
     reference=reference.relevance,
     triton=kernels.relevance,
+    fast=fast.relevance,
 )
 _greedy_map = _ops.define(
     "cdpruner_greedy_map(Tensor kernel, SymInt keep, str backend) -> Tensor",
     fake=lambda kernel, keep, _: kernel.new_empty((kernel.shape[0], keep), dtype=torch.int64),
     reference=reference.greedy_map,
     triton=kernels.greedy_map,
+    fast=fast.greedy_map,
 )

@@ -3,7 +3,7 @@
 It keeps the tokens least like their own frame and least like the video, and gives unusual frames
 a larger share. Shapes are T frames of P tokens with D channels.
 
-Every op takes `backend`: `"auto"` is Triton for GPU tensors and the reference elsewhere. Tokens
+Every op takes `backend`: `"auto"` is Triton for GPU tensors and tuned PyTorch elsewhere. Tokens
 are float32, float16 or bfloat16 with any strides, and the reference also takes float64.
 """
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from tokensieve import _ops, _validate
 from tokensieve._ops import Backend
 from tokensieve.reference import vidcom2 as reference
+from tokensieve.reference.fast import vidcom2 as fast
 from tokensieve.reference.vidcom2 import Selection, retained_count
 
 if TYPE_CHECKING:
@@ -202,16 +203,19 @@ _select = _ops.define(
     fake=_empty_selection,
     reference=reference.select,
     triton=kernels.select,
+    fast=fast.select,
 )
 _low_variance_channels = _ops.define(
     "vidcom2_low_variance_channels(Tensor tokens, SymInt count, str backend) -> Tensor",
     fake=lambda tokens, count, _: tokens.new_empty(count, dtype=torch.int64),
     reference=reference.low_variance_channels,
     triton=kernels.low_variance_channels,
+    fast=fast.low_variance_channels,
 )
 _gaussian_similarity = _ops.define(
     "vidcom2_gaussian_similarity(Tensor tokens, Tensor channels, str backend) -> (Tensor, Tensor)",
     fake=lambda tokens, *_: (_ops.empty_scores(tokens), _ops.empty_scores(tokens)),
     reference=reference.gaussian_similarity,
     triton=kernels.gaussian_similarity,
+    fast=fast.gaussian_similarity,
 )

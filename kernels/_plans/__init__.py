@@ -17,14 +17,22 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.autograd import profiler
 
 from tokensieve.autotune._lookup import ON_CHANGE, TRACES
-from tokensieve.kernels._plans._key import Call, Key, UnplannableError, Varying, describe
+from tokensieve.kernels._plans._key import (
+    Call,
+    HookedError,
+    Key,
+    UnplannableError,
+    Varying,
+    describe,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,7 +71,10 @@ def planned(
     slot = Varying.of(function, varying) if varying else None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _is_watched(hides_op):
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        if (dynamo := set_eval_frame(None)) is not None or _is_watched(hides_op):
+            set_eval_frame(dynamo)  # It has passed over this frame, and would trace those below.
             return function(*args, **kwargs)
         try:
             key, tensors, value = describe(function, args, kwargs, slot)
@@ -79,8 +90,9 @@ def planned(
                 result = function(*args, **kwargs)
                 _add(cache.first_calls, key, None, MOST_FIRST_CALLS)
                 return result
-            plan = _make_plan(Call(function, args, kwargs, tensors, slot if value else None))
-            _add(cache.plans, key, plan, MOST_PLANS)
+            with suppress(HookedError):
+                plan = _make_plan(Call(function, args, kwargs, tensors, slot if value else None))
+                _add(cache.plans, key, plan, MOST_PLANS)
         if plan is None or plan.is_hooked():
             return function(*args, **kwargs)
         return plan.replay(value, *tensors)
@@ -112,10 +124,11 @@ def suspended() -> Iterator[None]:
 def _is_watched(hides_op: bool) -> bool:
     """Whether anything would miss the steps that a plan leaves out, or no kernel has run yet."""
     return bool(
-        "triton" not in sys.modules
+        sys.modules.get("triton") is None
         or _suspensions
         or TRACES
         or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_torch_function_all_disabled()  # A dry run would see nothing.
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or (hides_op and (profiler._is_profiler_enabled or torch._C._is_tracing()))
@@ -125,11 +138,11 @@ def _is_watched(hides_op: bool) -> bool:
 def _make_plan(call: Call) -> Any:
     if os.environ.get("TOKENSIEVE_PLANS", "").lower() in ("0", "false", "no", "off"):
         return None
-    from tokensieve.kernels._plans import _replay, _trace
-
     try:
+        from tokensieve.kernels._plans import _replay, _trace
+
         return _replay.plan_of(_trace.trace(call, OPS))
-    except UnplannableError:
+    except (ImportError, UnplannableError):
         return None
 
 

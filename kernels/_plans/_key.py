@@ -24,6 +24,10 @@ class UnplannableError(Exception):
     """The call does something that a plan would not repeat."""
 
 
+class HookedError(Exception):
+    """Triton is profiling or debugging, so this is no time to make a plan."""
+
+
 class Varying(NamedTuple):
     """The argument that a plan passes through."""
 

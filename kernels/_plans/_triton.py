@@ -10,7 +10,7 @@ from triton import knobs
 from triton.runtime import driver
 
 from tokensieve.kernels import _device
-from tokensieve.kernels._plans._key import UnplannableError
+from tokensieve.kernels._plans._key import HookedError, UnplannableError
 
 KNOWN_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 
@@ -59,6 +59,8 @@ def diverted(note: Callable[[Callable[[], Launch]], None]) -> Iterator[None]:
     """
     if _device.INTERPRETING or ".".join(triton.__version__.split(".")[:2]) not in KNOWN_VERSIONS:
         raise UnplannableError
+    if is_hooked():
+        raise HookedError
     thread = threading.get_ident()
 
     def with_grid(function: Any, grid: Any) -> Any:

@@ -48,7 +48,7 @@ class Problem(NamedTuple):
 
 
 def of_batch(items: int, n: int, keep: int, split: bool) -> Problems:
-    parts = 1 + split
+    parts = 2 if split else 1
     entries = items * n * _steps(keep, parts) * WIDTH_STEP.value
     return Problems(items * parts, cdiv(n, parts), entries, (None, n, keep, parts))
 
@@ -57,7 +57,7 @@ def of_list(
     lengths: Sequence[int], keeps: Sequence[int], split: bool, device: torch.device
 ) -> Problems:
     """The table has a row for each item that keeps anything."""
-    parts, rows = 1 + split, []
+    parts, rows = 2 if split else 1, []
     first = out = steps = 0
     for n, keep in zip(lengths, keeps, strict=True):
         if keep:

@@ -79,7 +79,7 @@ def _arrange(a: Tensor, b: Tensor, by_token: bool) -> tuple[Tensor, Tensor, Layo
     *leading, last = zip(a.shape, a.stride(), b.stride(), strict=True)
     dimensions = [last] if by_token or last[0] > 1 else []  # Innermost first.
     for size, a_stride, b_stride in reversed([d for d in leading if d[0] > 1]):
-        if len(dimensions) > by_token:
+        if len(dimensions) > (1 if by_token else 0):
             inner, a_inner, b_inner = dimensions[-1]
             if (a_stride, b_stride) == (inner * a_inner, inner * b_inner):
                 dimensions[-1] = (size * inner, a_inner, b_inner)

@@ -29,11 +29,11 @@ from tokensieve.kernels.unmask._logits import (
 )
 from tokensieve.kernels.unmask._rows import (
     Noise,
-    Stream,
+    Philox,
     class_uniforms,
     entry,
     exponential,
-    stream_of,
+    philox_of,
     with_stride,
 )
 
@@ -61,7 +61,7 @@ class Race(NamedTuple):
     """One cell's noise: its supplied uniforms if there are any, and otherwise Philox's."""
 
     uniforms_ptr: tl.tensor | None
-    stream: Stream
+    philox: Philox
     sharpness: tl.tensor
     """log₂(e) / τ."""
 
@@ -98,7 +98,7 @@ def predict(
     logits = c.logits
     assert logits is not None
     c_frames, vocabulary = logits.shape[2:]
-    candidates = vocabulary - (mask_id == vocabulary - 1)
+    candidates = vocabulary - 1 if mask_id == vocabulary - 1 else vocabulary
     sharpness = LOG2_E.value / temperature if temperature else 0.0
     predicted = logits.new_empty(shape, dtype=torch.int64)
     confidence = logits.new_empty(shape, dtype=torch.float32)
@@ -136,7 +136,7 @@ def _odds(
 ) -> tl.tensor:
     """For logits `x` relative to the best, whose odds are never 0. So no class of −inf can win."""
     if race.uniforms_ptr is None:
-        uniforms = class_uniforms(race.stream, start, BLOCK)
+        uniforms = class_uniforms(race.philox, start, BLOCK)
     else:
         at = race.uniforms_ptr + start + tl.arange(0, BLOCK)
         uniforms = tl.load(at) if inside is None else tl.load(at, inside, 0.0)
@@ -284,7 +284,7 @@ def _predict_kernel(
     )
     race = Race(
         None if noise.uniforms is None else noise.uniforms + index * V,
-        stream_of(noise, step, row, codebook, frame),
+        philox_of(noise, step, row, codebook, frame),
         sharpness,
     )
     if tokens_ptr is not None:

@@ -12,8 +12,8 @@ from tokensieve.kernels.unmask._rows import (
     clamp,
     entry,
     exponential,
+    philox_of,
     position_uniforms,
-    stream_of,
     with_stride,
 )
 
@@ -131,7 +131,7 @@ def _reveal_kernel(
         rank -= codebook.to(tl.float32) * penalty
         if SAMPLE:
             if noise.uniforms is None:
-                uniforms = position_uniforms(stream_of(noise, step, row, codebook, frame))
+                uniforms = position_uniforms(philox_of(noise, step, row, codebook, frame))
             else:
                 uniforms = tl.load(noise.uniforms + row * cells + at, inside, 0.0)
             rank = tl.div_rn(rank, temperature) - tl.log(exponential(uniforms))

@@ -22,7 +22,7 @@ class Noise(NamedTuple):
     row_steps_stride: int = 0
 
 
-class Stream(NamedTuple):
+class Philox(NamedTuple):
     """The Philox key, and the counter's last three words, of one cell or a block of them."""
 
     seed: tl.tensor
@@ -50,11 +50,11 @@ def clamp(value: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def stream_of(
+def philox_of(
     noise: Noise, step: tl.tensor, row: tl.tensor, codebook: tl.tensor, frame: tl.tensor
-) -> Stream:
+) -> Philox:
     row_step = (entry(noise.row_steps, noise.row_steps_stride, row, 0) + step).to(tl.int32)
-    return Stream(entry(noise.seeds, noise.seeds_stride, row, 0), frame, codebook, row_step)
+    return Philox(entry(noise.seeds, noise.seeds_stride, row, 0), frame, codebook, row_step)
 
 
 @triton.jit
@@ -63,17 +63,17 @@ def _uniform(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def class_uniforms(stream: Stream, start: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def class_uniforms(philox: Philox, start: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """For the classes from `start`, a multiple of 4. Each Philox call serves four of them."""
     groups = tl.arange(0, BLOCK // 4) + start // 4
-    a, b, c, d = tl.philox(stream.seed, groups, stream.frame, stream.codebook, stream.step)
+    a, b, c, d = tl.philox(philox.seed, groups, philox.frame, philox.codebook, philox.step)
     return _uniform(tl.interleave(tl.interleave(a, c), tl.interleave(b, d)))
 
 
 @triton.jit
-def position_uniforms(stream: Stream) -> tl.tensor:
+def position_uniforms(philox: Philox) -> tl.tensor:
     group = tl.full((), POSITION_GROUP, tl.int32)
-    return _uniform(tl.philox(stream.seed, group, stream.frame, stream.codebook, stream.step)[0])
+    return _uniform(tl.philox(philox.seed, group, philox.frame, philox.codebook, philox.step)[0])
 
 
 @triton.jit

@@ -79,7 +79,11 @@ class Ledger:
 
     def _benchmarks(self) -> Json:
         """Every workload of an algorithm that has any timed, so that no goal goes unlisted."""
-        timed = {unit[1:3]: r for unit, r in self.done.items() if unit.stage in ("bench", "sweep")}
+        timed = {
+            (unit.algorithm, unit.name): result
+            for unit, result in self.done.items()
+            if unit.stage in ("bench", "sweep")
+        }
         algorithms: Json = {}
         for algorithm in suite.algorithms():
             heading, workloads = None, []
@@ -112,7 +116,7 @@ def save(folder: Path, results: Path, tables: Path) -> list[Path]:
         if "outcome" not in done.get(unit, {}):
             raise ValueError(f"nothing is saved until every check has passed, and {unit} has not")
     for unit, result in done.items():
-        if "ParityError" in result.get("error", ""):
+        if result.get("wrong"):
             raise ValueError(f"nothing is saved while a result is wrong, as in {unit}")
     copies = []
     for source, target in (("bench.json", results), ("table.json", tables)):
@@ -125,7 +129,11 @@ def save(folder: Path, results: Path, tables: Path) -> list[Path]:
 
 def _read(folder: Path, form: str) -> tuple[Json, dict[Unit, Json]]:
     saved = results_file.load(folder / "units.json", form)
-    return saved["environment"], {Unit(*row["unit"]): row["result"] for row in saved["units"]}
+    done = {Unit(*row["unit"]): row["result"] for row in saved["units"]}
+    for result in done.values():
+        if "error" in result and "wrong" not in result:  # Such files hold only the error's text.
+            result["wrong"] = "ParityError" in result["error"]
+    return saved["environment"], done
 
 
 def _slug(gpu: str) -> str:

@@ -57,7 +57,7 @@ def run(
             except (WorkerError, TimeoutError) as error:
                 if time.monotonic() >= deadline:  # It was cut short, and has not failed.
                     return
-                result = {"error": str(error)}
+                result = {"error": str(error), "wrong": False}
             if result.pop("restart", False):
                 worker.stop()
             ledger.record(unit, result)

@@ -9,6 +9,7 @@ import torch
 
 from tokensieve.perf.harness import bench, candidates, check, results_file, suite, tune
 from tokensieve.perf.harness.meter import Meter, Rehearsal
+from tokensieve.perf.harness.parity import ParityError
 from tokensieve.perf.proof.targets import TARGETS, Target
 
 STAGES = ("compile", "parity", "graphs", "tune", "bench", "sweep")
@@ -27,7 +28,8 @@ class Unit(NamedTuple):
     share: int = 0
 
     def __str__(self) -> str:
-        return f"{self.stage} {self.algorithm}: {self.name}" + f" #{self.share}" * bool(self.share)
+        share = f" #{self.share}" if self.share else ""
+        return f"{self.stage} {self.algorithm}: {self.name}{share}"
 
 
 class Machine(NamedTuple):
@@ -88,7 +90,14 @@ def describe_machine(rehearsal: bool) -> Machine:
 
 
 def perform(unit: Unit, target: Target, rehearsal: bool) -> Json:
-    """In a worker. It raises if the unit fails."""
+    """In a worker. A wrong result is an error with `"wrong"` set, and any other failure raises."""
+    try:
+        return _perform(unit, target, rehearsal)
+    except ParityError as error:
+        return {"error": f"ParityError: {error}", "wrong": True, "restart": True}
+
+
+def _perform(unit: Unit, target: Target, rehearsal: bool) -> Json:
     definition = load(unit.algorithm, rehearsal)
     if unit.stage == "compile":
         workload = definition.named(unit.name)
@@ -115,10 +124,11 @@ def perform(unit: Unit, target: Target, rehearsal: bool) -> Json:
 
 def _tune(definition: suite.Suite, workload: suite.Workload, meter: Meter) -> Json:
     """A candidate that is wrong on this GPU is not chosen, but it is a fault of its kernel."""
-    faults: list[str] = []
-    entries = list(tune.run(definition, workload, meter, faults.append))
+    faults: dict[str, Exception] = {}
+    entries = list(tune.run(definition, workload, meter, faults.__setitem__))
     if faults:
-        raise AssertionError("\n".join(faults))
+        wrong = any(isinstance(error, ParityError) for error in faults.values())
+        raise (ParityError if wrong else AssertionError)("\n".join(faults))
     return {"entries": len(entries)}
 
 

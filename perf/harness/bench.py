@@ -71,13 +71,9 @@ def judge(goal: Goal, timings: Json, machine: str) -> Json:
 
 def contender_names(workload: Workload, meter: Meter) -> list[str]:
     """On a CPU the reference is our own path."""
-    in_graphs = meter.on_gpu and workload.captures
-    return [
-        OURS,
-        ORIGINAL,
-        *[REFERENCE] * in_graphs,
-        *[COMPILED] * (in_graphs and workload.compiles),
-    ]
+    if not (meter.on_gpu and workload.captures):
+        return [OURS, ORIGINAL]
+    return [OURS, ORIGINAL, REFERENCE, *([COMPILED] if workload.compiles else [])]
 
 
 def contender(name: str, definition: Suite, meter: Meter) -> Call:

@@ -82,7 +82,9 @@ def precompile(
     used = sites(definition, workload, target.gpu)
     choices = [(site, config) for site in used for config in list(site.candidates().values())[1:]]
     compiled = 0
-    for site, config in [(used[0], used[0].tunable(*used[0].key)), *choices * tuned][share]:
+    for site, config in [(used[0], used[0].tunable(*used[0].key)), *(choices if tuned else [])][
+        share
+    ]:
         with idle_driver(target), site.tunable.pinned(site.key, config), suppress(OutOfResources):
             call()
             compiled += 1

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from tokensieve import reference
 from tokensieve._ops import Backend
+from tokensieve.perf import suites
 
 # The contenders of a benchmark, and the two ways to time one.
 OURS, ORIGINAL, REFERENCE, COMPILED, FLOOR = (
@@ -109,7 +109,7 @@ class Suite:
 
     def in_miniature(self) -> "Suite":
         """For a rehearsal: one small workload with the first goals, and a sweep of one other."""
-        goals = next(workload.goals for workload in self.workloads if workload.goals)
+        goals = next((workload.goals for workload in self.workloads if workload.goals), ())
         first, other = self.small()[0], self.small(torch.float16)[0]
         return replace(self, workloads=[replace(first, goals=goals)], scaled=lambda _: other)
 
@@ -119,9 +119,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def algorithms() -> list[str]:
-    """Every algorithm has a reference, so that folder is the list."""
-    modules = pkgutil.iter_modules(reference.__path__)
-    return sorted(module.name for module in modules if not module.name.startswith("_"))
+    """Those that have a suite."""
+    return sorted(module.name for module in pkgutil.iter_modules(suites.__path__))
 
 
 def load(algorithm: str) -> Suite:

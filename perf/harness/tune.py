@@ -23,7 +23,7 @@ def run(
     definition: Suite,
     workload: Workload,
     meter: Meter,
-    report: Callable[[str], None],
+    report: Callable[[str, Exception], None],
     deadline: float = math.inf,
 ) -> Iterator[store.Entry]:
     """Device time under graph replay decides, since no config changes the host's share.
@@ -46,7 +46,7 @@ def run(
 
     def rejected(candidate: str, error: Exception) -> None:
         if not isinstance(error, OutOfResources):
-            report(f"{candidate}: {type(error).__name__}: {error}")
+            report(f"{candidate}: {type(error).__name__}: {error}", error)
 
     return tuner.tune(lambda: op(*arguments), verify, measure, rejected, deadline)
 
@@ -57,14 +57,17 @@ def is_current(entry: store.Entry) -> bool:
     if algorithm in suite.algorithms():
         importlib.import_module(f"tokensieve.kernels.{algorithm}")  # That makes its kernels known.
     kernel, triton = TUNABLES.get(entry.place.kernel), importlib.import_module("triton").__version__
-    return kernel is not None and entry.place[-2:] == (triton, kernel.source())
+    return kernel is not None and (entry.place.triton, entry.place.source) == (
+        triton,
+        kernel.source(),
+    )
 
 
 def describe(entry: store.Entry) -> list[str]:
     """The cells under `HEADERS`."""
-    gpu, kernel, dtype, sizes, *_ = entry.place
-    times = f"{entry.default_us:,.1f} → {entry.tuned_us:,.1f} µs"
-    return [gpu, kernel, dtype, "×".join(map(str, sizes)), entry.variant, times]
+    place, times = entry.place, f"{entry.default_us:,.1f} → {entry.tuned_us:,.1f} µs"
+    sizes = "×".join(map(str, place.sizes))
+    return [place.gpu, place.kernel, place.dtype, sizes, entry.variant, times]
 
 
 HEADERS = ["GPU", "Kernel", "dtype", "Size buckets", "Config", "The op's time"]

@@ -42,7 +42,9 @@ def outcomes(results: Sequence[Outcome]) -> str:
 def changes(results: Sequence[Change]) -> str:
     rows = [
         [
-            *change[:3],
+            change.algorithm,
+            change.workload,
+            change.mode,
             duration({"median_us": change.old_us}),
             "fails" if change.new_us is None else duration({"median_us": change.new_us}),
             "REGRESSED" if change.regressed else "ok",

@@ -15,7 +15,7 @@ from tokensieve import cdpruner
 from tokensieve.integrations.transformers import _families, _methods
 from tokensieve.integrations.transformers._prompts import Chooser, Item, Prompts
 from tokensieve.perf.harness.timing import eager_seconds
-from tokensieve.reference.cdpruner import token_kernel
+from tokensieve.reference.cdpruner import conditional_kernel, unit
 
 Json = dict[str, Any]
 
@@ -81,7 +81,7 @@ def log_determinant(item: Item, mask: Tensor) -> float:
     relevance = cdpruner.relevance(problems, item.text.cpu().double())
     total = 0.0
     for tokens, r, kept in zip(problems, relevance, mask.cpu().view(relevance.shape), strict=True):
-        block = token_kernel(tokens, r, 0.5, "blend").entries(kept.nonzero()[:, 0], True)
+        block = conditional_kernel(unit(tokens[kept]), r[kept], 0.5, "blend").matrix
         total += float(block.slogdet().logabsdet)
     return total
 

@@ -1,3 +1,4 @@
+import shutil
 import time
 import timeit
 import warnings
@@ -9,7 +10,7 @@ import triton
 from tests.autotune import toy
 from tests.autotune.toy import GPU
 from tests.helpers import ROOT
-from tokensieve.autotune import Gpu, Tunable, bucket, store
+from tokensieve.autotune import Gpu, Tunable, bucket, store, tunable
 from tokensieve.autotune._lookup import source_digest
 
 LARGE = Gpu("large", 132, 232_448)
@@ -103,14 +104,51 @@ def test_a_changed_triton_or_kernel_drops_its_entries_quietly(monkeypatch, chang
 
 
 @pytest.mark.parametrize(
-    ("edited", "changes"),
-    [("_unmask_predict", True), ("_unmask_rows", True), ("_primitives", True), ("_rounds", False)],
+    ("kernel", "edited", "changes"),
+    [
+        *(("unmask/_predict", name, True) for name in ("unmask/_predict", "unmask/_rows")),
+        ("unmask/_predict", "_primitives", True),
+        ("unmask/_predict", "_rounds", False),
+        ("unmask/_predict", "ref2va/_rows", False),
+        ("cdpruner/_greedy", "_rounds", True),
+    ],
 )
-def test_a_kernels_source_includes_what_it_imports(tmp_path, edited, changes):
-    for path in (ROOT / "kernels").glob("*.py"):
-        (tmp_path / path.name).write_bytes(path.read_bytes() + b"#" * (path.stem == edited))
-    before, after = (source_digest(x / "_unmask_predict.py") for x in (ROOT / "kernels", tmp_path))
+def test_a_kernels_source_includes_what_it_imports(tmp_path, kernel, edited, changes):
+    copy = shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
+    with (copy / f"{edited}.py").open("a") as file:
+        file.write("#")
+    before, after = (source_digest(x / f"{kernel}.py") for x in (ROOT / "kernels", copy))
     assert (before != after) == changes
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "import tokensieve.kernels.toy.helper as h",
+        "from tokensieve.kernels.toy import (\n    other,\n    helper,\n)",
+        "from . import helper",
+        "from ..toy.helper import f",
+        "def f():\n    from .helper import g",
+    ],
+)
+def test_any_form_of_import_counts(tmp_path, statement):
+    digests = set()
+    for version in ("1", "2"):
+        folder = tmp_path / version / "kernels" / "toy"
+        folder.mkdir(parents=True)
+        (folder / "kernel.py").write_text(statement)
+        (folder / "helper.py").write_text(version)
+        digests.add(source_digest(folder / "kernel.py"))
+    assert len(digests) == 2
+
+
+def test_a_tunable_must_carry_its_algorithms_name():
+    def heuristic(gpu, dtype):
+        return {}
+
+    heuristic.__module__ = "tokensieve.kernels.norms._rows"
+    with pytest.raises(ValueError, match=r"must be named 'norms\.KERNEL'.* got 'rows'"):
+        tunable("rows")(heuristic)
 
 
 def ship(*choices):

@@ -8,8 +8,8 @@ from tokensieve.perf import data
 from tokensieve.perf.harness.parity import ParityError
 from tokensieve.perf.suites.cdpruner.original import eager_picks
 from tokensieve.perf.suites.cdpruner.parity import replay, verify
-from tokensieve.reference import _greedy
 from tokensieve.reference import cdpruner as reference
+from tokensieve.reference.fast import _greedy
 
 
 def test_the_rival_is_the_official_loop():
@@ -37,27 +37,29 @@ def test_the_replay_refuses_wrong_picks(picks, message):
         [1, 0.9, 0.5, 0.5 - 2e-5, torch.nan, torch.nan], dtype=torch.float64
     ).diag()
     matrix[0, 1] = matrix[1, 0] = 0.9
-    kernel = reference.matrix_kernel(matrix)
+    kernel = reference.Kernel(matrix, torch.zeros(6))
     assert replay(kernel, torch.tensor([0, 2, 3, 1, 4])) == 0
     with pytest.raises(ParityError, match=message):
         replay(kernel, torch.tensor(picks))
 
 
 def test_the_replay_allows_a_near_tie():
-    kernel = reference.matrix_kernel(torch.tensor([1, 1 - 5e-6], dtype=torch.float64).diag())
+    kernel = reference.Kernel(
+        torch.tensor([1, 1 - 5e-6], dtype=torch.float64).diag(), torch.zeros(2)
+    )
     assert replay(kernel, torch.tensor([1, 0])) == pytest.approx(5e-6)
 
 
 @pytest.mark.parametrize("weighting", ["blend", "exp"])
 def test_verify_refuses_blocks_that_are_not_certified(monkeypatch, weighting):
     tokens, text = astronaut(300)
-    verify(tokens[None], text, 100, weighting=weighting, backend="reference")
+    verify(tokens[None], text, 100, weighting=weighting, backend="auto")
     steps = _greedy._certified_steps
     monkeypatch.setattr(
         _greedy, "_certified_steps", lambda *a: steps(*a[:5], (-torch.inf, 0), a[6])
     )
     with pytest.raises(ParityError, match="below the best gain"):
-        verify(tokens[None], text, 100, weighting=weighting, backend="reference")
+        verify(tokens[None], text, 100, weighting=weighting, backend="auto")
 
 
 def test_verify_refuses_a_wrong_relevance(monkeypatch):

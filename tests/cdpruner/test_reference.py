@@ -1,5 +1,6 @@
-"""The reference against the specification's equations, written out with nothing shared."""
+"""Both references against the specification's equations, written out with nothing shared."""
 
+import functools
 import math
 
 import pytest
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from tests.helpers import astronaut, randn
 from tokensieve import cdpruner
 from tokensieve.perf import data
-from tokensieve.reference import _greedy
 from tokensieve.reference import cdpruner as reference
+from tokensieve.reference.fast import _greedy
+from tokensieve.reference.fast import cdpruner as fast
 
 
 def dpp_kernel(tokens, text, w, weighting, negate):
@@ -36,9 +38,13 @@ def by_schur_complements(kernel, keep):
 
 
 def blocks_of(candidates):
-    return lambda kernels, keep: torch.stack(
-        [_greedy.blocked(k, keep, candidates) for k in kernels]
-    )
+    def loop(kernels, keep):
+        return torch.stack([_greedy.blocked(k, keep, candidates) for k in kernels])
+
+    return functools.partial(fast.select_with, loop)
+
+
+BATCHED = functools.partial(fast.select_with, _greedy.batched)
 
 
 @given(
@@ -50,12 +56,12 @@ def blocks_of(candidates):
     negate=st.booleans(),
     candidates=st.sampled_from([1, 2, 7, 64]),
 )
-def test_both_loops_follow_the_equations(n, channels, share, w, weighting, negate, candidates):
+def test_all_loops_follow_the_equations(n, channels, share, w, weighting, negate, candidates):
     tokens, text = randn(n + 3, channels).double().split([n, 3])
     keep = math.ceil(n * share)
     expected = by_schur_complements(dpp_kernel(tokens, text, w, weighting, negate), keep)
-    for loop in (_greedy.plain, blocks_of(candidates)):
-        picks = reference.select_with(loop, tokens[None], text, keep, None, w, weighting, negate)
+    for select in (reference.select, BATCHED, blocks_of(candidates)):
+        picks = select(tokens[None], text, keep, None, w, weighting, negate, False)
         assert picks.order[0].tolist() == expected
         assert picks.indices[0].tolist() == sorted(expected)
 
@@ -66,7 +72,8 @@ def test_each_pick_raises_the_determinant_most():
     for _ in range(8):
         others = [i for i in range(12) if i not in picks]
         picks.append(max(others, key=lambda i: kernel[[*picks, i]][:, [*picks, i]].det()))
-    assert cdpruner.greedy_map(kernel, 8).tolist() == picks
+    for backend in ("auto", "reference"):
+        assert cdpruner.greedy_map(kernel, 8, backend=backend).tolist() == picks
 
 
 @given(
@@ -76,24 +83,25 @@ def test_blocks_settle_ties_as_the_plain_loop_does(tokens, data):
     """Scaled axes: all arithmetic is exact, and most gains tie."""
     factor = torch.stack([torch.eye(6)[axis] * length for axis, length in tokens])
     kernel, keep = factor @ factor.T, len(tokens)
-    picks = _greedy.blocked(reference.matrix_kernel(kernel), keep, data.draw(st.integers(1, 8)))
+    picks = _greedy.blocked(fast.matrix_kernel(kernel), keep, data.draw(st.integers(1, 8)))
     assert picks.tolist() == by_schur_complements(kernel, keep)
+    assert reference.greedy_map(kernel[None], keep)[0].equal(picks)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
-@pytest.mark.parametrize("loop", [_greedy.plain, blocks_of(64)], ids=["plain", "blocked"])
-def test_both_loops_give_the_official_order(loop, dtype):
+@pytest.mark.parametrize(
+    "select", [reference.select, BATCHED, blocks_of(64)], ids=["plain", "batched", "blocked"]
+)
+def test_all_loops_give_the_official_order(select, dtype):
     for case in data.load("golden/cdpruner.pt"):
         tokens, text = astronaut(case["tokens"])
-        picks = reference.select_with(
-            loop, tokens[None].to(dtype), text, case["keep"], None, 1, "blend", True
-        )
+        picks = select(tokens[None].to(dtype), text, case["keep"], None, 1, "blend", True, False)
         assert torch.equal(picks.order[0], case["picks"])
 
 
 def test_blocks_take_few_rounds_and_only_the_picks_rows():
     tokens, text = astronaut()
-    kernel = reference.token_kernel(tokens, cdpruner.relevance(tokens, text), 0.5, "blend")
+    kernel = fast.token_kernel(tokens, cdpruner.relevance(tokens, text), 0.5, "blend")
     asked = []
 
     def entries(at, square):
@@ -107,17 +115,18 @@ def test_blocks_take_few_rounds_and_only_the_picks_rows():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("n", "channels", "copies"), [(35, 80, 2), (131, 80, 2), (196, 576, 4)])
-def test_the_first_copy_wins_wherever_it_stands(n, channels, copies, dtype):
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_the_first_copy_wins_wherever_it_stands(n, channels, copies, dtype, backend):
     for rows in randn(10, n + 3, channels).to(dtype):
         tokens = rows[:n].repeat(copies, 1)
-        assert cdpruner.select(tokens, rows[n:], n // 2).max() < n
+        assert cdpruner.select(tokens, rows[n:], n // 2, backend=backend).max() < n
         kernel = (rows[:n] @ rows[:n].T).repeat(copies, copies)
-        assert cdpruner.greedy_map(kernel, n // 3).max() < n
+        assert cdpruner.greedy_map(kernel, n // 3, backend=backend).max() < n
 
 
 def test_the_plain_loop_has_no_sync_and_traces_into_one_graph():
     def pick(tokens, text):
-        return reference.select_with(_greedy.plain, tokens, text, 3).indices
+        return reference.select(tokens, text, 3, None, 0.5, "blend", False, False).indices
 
     tokens, text = astronaut(20, 16)
     tokens = tokens.view(2, 10, 16)
@@ -132,7 +141,7 @@ def test_coarse_matmuls_are_avoided():
     matmul = torch.backends.mkldnn.matmul
     previous, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
-        assert reference.token_kernel(tokens, None, 0.5, "blend").diagonal.dtype == torch.float64
+        assert fast.token_kernel(tokens, None, 0.5, "blend").diagonal.dtype == torch.float64
         assert torch.equal(cdpruner.select(tokens, text, 100), expected)
     finally:
         matmul.fp32_precision = previous

@@ -58,7 +58,7 @@ def test_a_config_that_gives_wrong_results_is_never_chosen(gpu, monkeypatch, cap
     right = _pixels.write_planes
 
     def faulty(*arguments):
-        return right(*arguments) + 1e-6 * (pixels_config()["num_warps"] == 8)
+        return right(*arguments) + (1e-6 if pixels_config()["num_warps"] == 8 else 0)
 
     monkeypatch.setattr("tokensieve.kernels.ref2va.write_planes", faulty)
     assert main(SHAPE) == 1

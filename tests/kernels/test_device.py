@@ -48,8 +48,9 @@ def test_cpu_tensors_raise_without_the_interpreter(first):
 def test_the_triton_path_never_calls_the_reference(device, monkeypatch):
     tokens = bunny(2, 6, 16).to(device)
     expected = vidcom2.select(tokens, 0.5, backend="reference")
-    for name in ("is_finite", "pick", "channel_variance", "_gaussians"):
+    for name in ("is_finite", "pick", "channel_variance", "gaussians"):
         monkeypatch.delattr(f"tokensieve.reference.vidcom2.{name}")
+    monkeypatch.delattr("tokensieve.reference.fast.vidcom2._is_finite")
     assert_same(vidcom2.select(tokens, 0.5, backend="triton"), expected)
     if device.type == "cuda":
         assert_same(vidcom2.select(tokens, 0.5), expected)
@@ -66,7 +67,7 @@ def test_cdpruners_triton_path_never_calls_the_reference(device, monkeypatch):
         )
 
     expected = run("reference")
-    for name in ("_greedy.rank", "cdpruner._inverse_norms"):
+    for name in ("cdpruner.greedy", "cdpruner.unit", "fast._greedy.rank", "fast.cdpruner._widened"):
         monkeypatch.delattr(f"tokensieve.reference.{name}")
     assert_same(run("triton"), expected)
 

@@ -1,4 +1,4 @@
-"""Every case of `tokensieve check`, the slow ones included, on both backends."""
+"""Every case of `tokensieve check`, the slow ones included, on each backend."""
 
 import pytest
 
@@ -9,7 +9,7 @@ CASES = [
     pytest.param(
         case,
         id=f"{algorithm}: {case.name}",
-        marks=[pytest.mark.gpu] * case.needs_gpu + [pytest.mark.long] * (case.name in LONG),
+        marks=pytest.mark.gpu if case.needs_gpu else pytest.mark.long if case.name in LONG else (),
     )
     for algorithm in suite.algorithms()
     for case in suite.load(algorithm).cases

@@ -178,7 +178,7 @@ def check_neighbours(name):
             return OPS[name](maker.tensor, maker.number)
 
         share = random.choice([0, 0.1, 0.5])
-        choices = [random.randrange(420) * (random.random() < share) for _ in range(80)]
+        choices = [random.randrange(420) if random.random() < share else 0 for _ in range(80)]
         counter = iter(choices)
         call_for(counter)
         used = len(choices) - len(list(counter))

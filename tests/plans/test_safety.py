@@ -15,7 +15,7 @@ import triton
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.helpers import randn, unmask_options
+from tests.helpers import python, randn, unmask_options
 from tests.plans import driver
 from tests.plans.driver import heard, is_planned, listening, warm
 from tests.plans.test_launches import bound, check, plain
@@ -328,6 +328,43 @@ def test_tritons_hooks_get_the_ordinary_launch(patches):
     with runtime.scope():
         runtime.launch_enter_hook = print
         assert not is_planned(call)
+
+
+@on_the_driver
+def test_no_plan_is_made_of_tritons_debug_kernels(patches):
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.debug = True
+        call = warm(plain("vidcom2_select"))
+    assert check(call)
+
+
+@on_the_driver
+def test_with_torch_functions_disabled_each_call_launches_once(patches):
+    call = step_call(1)
+    with torch.profiler.profile():  # Only the op beneath gets a plan.
+        warm(call)
+    with torch._C.DisableTorchFunction():
+        assert [len(heard(call)[0]) for _ in range(3)] == [2] * 3
+
+
+@on_the_driver
+def test_dynamo_never_traces_a_plan(patches):
+    """It gives up on a frame that has once raised, and still traces those that it calls."""
+    patches.replace(_plans, "describe", None)
+    planned = _plans.planned(torch.neg)
+    torch._dynamo.eval_frame.skip_code(planned.__code__)
+    assert torch.compile(planned, backend="eager")(torch.ones(1)) == -1
+
+
+def test_the_reference_needs_no_usable_triton():
+    program = (
+        "import sys, types, torch, tokensieve\n"
+        "for stand_in in (None, types.ModuleType('triton')):\n"
+        "    sys.modules['triton'] = stand_in\n"
+        "    for _ in range(3): tokensieve.vidcom2.select(torch.ones(2, 4, 8), 0.5)"
+    )
+    result = python("-c", program)
+    assert result.returncode == 0, result.stderr
 
 
 @on_the_driver

@@ -214,7 +214,7 @@ def test_twelve_references_are_taken():
 def overflowing_vae():
     """Its latent is beyond float16 for a video, and only for that."""
     vae = video_vae()
-    vae.quant_conv.register_forward_hook(lambda _, inputs, x: x + 1e5 * (x.shape[2] > 1))
+    vae.quant_conv.register_forward_hook(lambda _, inputs, x: x + (1e5 if x.shape[2] > 1 else 0))
     return vae
 
 

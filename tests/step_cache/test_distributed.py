@@ -41,7 +41,7 @@ def rank_decides(rank, folder):
         for step in range(5):
             calibrator.run(torch.sin, (torch.ones(2, 4),), step=step)
         for step in range(5):  # Only one rank's shard changes its shape.
-            x = torch.ones(2 + (rank == 1 and step >= 2), 4)
+            x = torch.ones((3 if rank == 1 and step >= 2 else 2), 4)
             cache.run(torch.sin, (x,), step=step, signal=x)
             calibrator.run(torch.sin, (x,), step=step)
         assert calibrator.result().ratios == ((1,),) * 5

@@ -65,7 +65,7 @@ def record_layout(size, stride, guided, temperature):
     """All three functions, with every size, stride and integer alike."""
 
     def strided(dimensions, dtype):
-        shape = (size,) * min(dimensions, 3) + (2,) * (dimensions == 4)
+        shape = (size,) * min(dimensions, 3) + ((2,) if dimensions == 4 else ())
         return torch.empty_strided(shape, (stride,) * dimensions, dtype=dtype, device="meta")
 
     c, canvas, vector = strided(4, torch.float16), strided(3, torch.int32), strided(1, torch.int32)

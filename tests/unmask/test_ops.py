@@ -147,7 +147,7 @@ def test_generators_are_used_as_the_original_uses_them(device, backend):
         canvas = masked(device, 1, 2, 3)
         unmask.apply_reveal(canvas, *pair, count, MASK, 5, temperature, ours, backend=backend)
         assert (canvas != MASK).sum() == min(max(count, 0), 6)
-        for shape in [c.shape, canvas.shape][: temperature * (1 + (count > 0))]:
+        for shape in [c.shape, canvas.shape][: temperature * (2 if count > 0 else 1)]:
             torch.rand(shape, generator=theirs)
         assert torch.equal(ours.get_state(), theirs.get_state())
     step(masked(device, 1, 2, 3), c, u, backend)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.helpers import bunny
 from tokensieve.perf import data
 from tokensieve.reference import vidcom2
+from tokensieve.reference.fast import vidcom2 as fast
 
 
 def pick_one_by_one(similarity, budgets, keep):
@@ -46,15 +47,17 @@ def test_tiers_equal_moving_one_token_at_a_time(frames, per_frame, q, seed):
     assert picked.indices.tolist() == pick_one_by_one(similarity, budgets, keep)
 
 
-def test_statistics_follow_the_equations():
+@pytest.mark.parametrize("module", [vidcom2, fast])
+def test_statistics_follow_the_equations(module):
     tokens = bunny(3, 10, 40).double()
     variance = tokens.var((0, 1), correction=0)
-    torch.testing.assert_close(vidcom2.channel_variance(tokens, torch.ones(3, 10) > 0), variance)
+    torch.testing.assert_close(vidcom2.channel_variance(tokens), variance)
+    torch.testing.assert_close(fast.channel_variance(tokens, torch.ones(3, 10) > 0), variance)
 
     channels = variance.argsort()[:20]
     unit = torch.nn.functional.normalize(tokens[..., channels], dim=-1)
     centres = unit.mean((0, 1)), unit.mean(1, keepdim=True)
-    for actual, centre in zip(vidcom2.gaussian_similarity(tokens, channels), centres, strict=True):
+    for actual, centre in zip(module.gaussian_similarity(tokens, channels), centres, strict=True):
         distance = ((unit - centre) ** 2).sum(-1)
         expected = sum(torch.exp(-distance / (2 * 2.0**power)) for power in range(-3, 2))
         torch.testing.assert_close(actual, expected, rtol=1e-13, atol=0)
@@ -64,7 +67,8 @@ def test_statistics_follow_the_equations():
 def test_golden_in_both_widths(dtype):
     for case in data.load("golden/vidcom2.pt"):
         tokens = bunny(case["frames"], case["tokens"], case["channels"]).to(dtype)
-        assert torch.equal(vidcom2.select(tokens, case["q"]).mask, case["mask"])
+        for module in (vidcom2, fast):
+            assert torch.equal(module.select(tokens, case["q"]).mask, case["mask"])
 
 
 def test_it_never_syncs_and_traces_whole():
@@ -77,5 +81,5 @@ def test_it_never_syncs_and_traces_whole():
 def test_a_long_video_is_measured_in_parts():
     tokens = torch.randn(2, 2**14, 130, generator=torch.Generator().manual_seed(0))
     tokens *= torch.arange(130)
-    variance = vidcom2.channel_variance(tokens, vidcom2.is_finite(tokens))
+    variance = fast.channel_variance(tokens, vidcom2.is_finite(tokens))
     torch.testing.assert_close(variance, tokens.double().var((0, 1), correction=0).float())

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     deadline, tuned, faults = time.monotonic() + 60 * arguments.minutes, [], []
 
-    def fail(fault: str) -> None:
+    def fail(fault: str, _: Exception) -> None:
         faults.append(fault)
         say(f"  FAILED: {fault.splitlines()[0]}")
 
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
             say("The time is up. What is finished is kept, and another run goes on from here.")
             break
         except Exception as error:
-            fail(bench.one_line(error))
+            fail(bench.one_line(error), error)
     print(report.table(tune.HEADERS, tuned) if tuned else "Nothing new was tuned.")
     return 1 if faults else 0
 
@@ -112,7 +112,7 @@ def _show(algorithms: list[str]) -> int:
         for entry in store.cached()
         if entry.place.kernel.partition(".")[0] in algorithms
     ]
-    ignored = ", which TOKENSIEVE_IGNORE_CACHE turns off" * store.is_ignored()
+    ignored = ", which TOKENSIEVE_IGNORE_CACHE turns off" if store.is_ignored() else ""
     print(f"{len(rows)} entries in {store.folder()}{ignored}")
     if rows:
         print(report.table([*tune.HEADERS, "State"], rows))

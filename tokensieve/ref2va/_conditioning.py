@@ -125,14 +125,16 @@ def _check_info(name: str, info: ReferenceInfo) -> None:
     if info.media_type != "video" and info.has_audio != (info.media_type == "audio"):
         raise ValueError(f"has_audio of {name} cannot be {info.has_audio}")
     visual = info.media_type != "audio"
-    for field, applies in zip(info._fields[2:], [visual] * 3 + [info.has_audio], strict=True):
+    sizes = ("num_latent_frames", "latent_height", "latent_width")
+    fields = dict.fromkeys(sizes, visual) | {"num_audio_latents": info.has_audio}
+    for field, applies in fields.items():
         _validate.integer(
             f"{field} of {name}", getattr(info, field), *((1,) if applies else (0, 0))
         )
     if info.latent_height % 2 or info.latent_width % 2:
         raise ValueError(
             f"the patch (1, 2, 2) does not divide the latent of {name}, "
-            f"whose (T, H, W) is {info[2:5]}"
+            f"whose (T, H, W) is {tuple(getattr(info, size) for size in sizes)}"
         )
 
 

@@ -98,7 +98,8 @@ class StepCache(ABC):
         if step < self._num_steps - 1:
             self._branches[branch] = state
         last, skipped = self._history.get(branch, (step, ()))
-        self._history[branch] = step, (skipped if step > last else ()) + (step,) * skips
+        skipped = skipped if step > last else ()
+        self._history[branch] = step, (*skipped, step) if skips else skipped
         return outputs
 
     def skipped_steps(self, branch: int = 0) -> list[int]:

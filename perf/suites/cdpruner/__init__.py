@@ -1,6 +1,5 @@
 """CDPruner's parity checks and benchmark workloads."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,6 @@ from tokensieve.perf.harness.parity import require_equal
 from tokensieve.perf.harness.suite import ORIGINAL, Case, Goal, Suite, Workload, dtype_name
 from tokensieve.perf.suites.cdpruner.original import find_original
 from tokensieve.perf.suites.cdpruner.parity import verify
-from tokensieve.reference import _greedy
 from tokensieve.reference import cdpruner as reference
 
 OPENVINO_KERNEL = [
@@ -151,7 +149,7 @@ def _workload(
     size = math.prod(shape) * dtype.itemsize
     name = f"{n}→{keep}" if items == 1 else f"{items}×({n}→{keep})"
     name += f", D={channels} {dtype_name(dtype)}"
-    name += ", a photo" * real + ", no prompt" * (not prompt)
+    name += (", a photo" if real else "") + ("" if prompt else ", no prompt")
     return Workload(name, make, size, size, goals, on_cpu=n <= 4096, compiles=keep <= 32)
 
 
@@ -198,7 +196,9 @@ SUITE = Suite(
     ],
     op=cdpruner.select,
     verify=verify,
-    reference=functools.partial(reference.select_with, _greedy.plain),
+    reference=lambda x, text, keep: reference.select(
+        x, text, keep, None, 0.5, "blend", False, False
+    ),
     original=find_original,
     scaled=lambda x: _workload((1, round(576 * x), 4096), round(64 * x), torch.bfloat16),
     shaped=lambda s, dtype: [_workload((s[0], s[1], s[2]), s[3], dtype)],

@@ -248,7 +248,7 @@ SUITE = Suite(
     workloads=[
         _workload("relative_l1", [(1, 1024, 2048), (1, 218, 512)]),
         *(
-            _workload(name, KANDINSKY6_PRO, _BANDWIDTH, *_RIVALS * (name == "relative_l1"))
+            _workload(name, KANDINSKY6_PRO, _BANDWIDTH, *(_RIVALS if name == "relative_l1" else ()))
             for name in PASSES
         ),
     ],

@@ -40,7 +40,7 @@ def verify(tokens: Tensor, q: float, *, backend: Backend, repeats: int = 1) -> s
 
     count = max(1, tokens.shape[-1] // 2)
     channels = vidcom2.low_variance_channels(video, count, backend=backend)
-    variance = reference.channel_variance(exact, finite)
+    variance = reference.channel_variance(exact)
     require_smallest("channels", channels, variance, count, VARIANCE_RTOL)
 
     to_video, to_frame = vidcom2.gaussian_similarity(video, channels, backend=backend)

@@ -1,4 +1,4 @@
-"""Greedy MAP inference in a DPP, plain and in certified blocks. Both give the same picks.
+"""Greedy MAP inference in a DPP, a pick at a time and in blocks. Both give the same picks.
 
 Picking j replaces L with its Schur complement L − L[:, j]·L[j, :] / Lⱼⱼ. Only the diagonal (the
 *gains*) and row j of that are ever needed, and row j follows from the rows of the earlier picks.
@@ -11,10 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-SPENT = 1e-5
-"""A token is spent once its gain is at most this fraction of its own diagonal entry."""
+from tokensieve.reference.cdpruner import SPENT
 
-MOST_PLAIN = 256
+MOST_BATCHED = 256
 """Up to this many tokens, blocks save less than a loop over the whole batch does."""
 
 
@@ -40,15 +39,15 @@ def greedy(kernels: Iterable[Kernel], keep: int) -> Tensor:
     kernels = iter(kernels)  # Each holds a copy of its tokens, so take one at a time.
     first = next(kernels)
     n = len(first.diagonal)
-    if n <= MOST_PLAIN:
-        return plain(chain([first], kernels), keep)
+    if n <= MOST_BATCHED:
+        return batched(chain([first], kernels), keep)
     candidates = min(max(n // 24, 64), 192)  # More of them give fewer rounds, at a square's cost.
     return torch.stack([blocked(kernel, keep, candidates) for kernel in chain([first], kernels)])
 
 
-def plain(kernels: Iterable[Kernel], keep: int) -> Tensor:
-    """The definition: one pick at a time, for kernels of one size. It never syncs."""
-    whole = [(kernel.entries(None, True), *kernel[1:]) for kernel in kernels]
+def batched(kernels: Iterable[Kernel], keep: int) -> Tensor:
+    """One pick at a time, in all of some kernels of one size."""
+    whole = [(k.entries(None, True), k.diagonal, k.handicap, k.group) for k in kernels]
     matrix, diagonal, handicap, group = (torch.stack(field) for field in zip(*whole, strict=True))
     batch, n = diagonal.shape
 
@@ -67,7 +66,7 @@ def plain(kernels: Iterable[Kernel], keep: int) -> Tensor:
 
 
 def blocked(kernel: Kernel, keep: int, candidates: int) -> Tensor:
-    """`plain`'s `[keep]` picks, many to a round. `docs/cdpruner.md` proves that they are equal."""
+    """`batched`'s `[keep]` picks, many to a round. `docs/cdpruner.md` proves them equal."""
     gains, floor = kernel.diagonal.clone(), SPENT * kernel.diagonal
     place = torch.full_like(gains, keep, dtype=torch.int64)
     rows, pivots = gains.new_empty(keep, len(gains)), gains.new_empty(keep, 1)
@@ -95,7 +94,7 @@ def blocked(kernel: Kernel, keep: int, candidates: int) -> Tensor:
             gains -= (new_rows * (new_rows / new_pivots)).sum(0)
             gains[picks] = 0
         done = end
-    return _fill(place, *kernel[1:])[:keep]
+    return _fill(place, kernel.diagonal, kernel.handicap, kernel.group)[:keep]
 
 
 def rank(gains: Tensor, floor: Tensor, handicap: Tensor) -> Tensor:

@@ -1,0 +1,45 @@
+"""What CDPruner's two references share besides the maths: how a call divides into problems."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Picks(NamedTuple):
+    indices: Tensor
+    """int64, ascending within each item."""
+    order: Tensor
+    """The same tokens in the order picked. With `split`, the first half's come first."""
+
+
+def parts(n: int, keep: int, split: bool) -> list[tuple[slice, slice]]:
+    """The independent problems of an item: the tokens of each, and its places among the picks."""
+    first_n, first_keep = (n // 2, keep // 2) if split else (0, 0)
+    halves = (slice(0, first_n), slice(0, first_keep)), (slice(first_n, n), slice(first_keep, keep))
+    return [(part, places) for part, places in halves if places.stop > places.start]
+
+
+def item_by_item(
+    select: Callable[..., Picks],
+    tokens: Tensor,
+    lengths: Sequence[int],
+    text: Tensor | None,
+    keeps: Sequence[int],
+    relevance: Tensor | None,
+    *options: Any,
+) -> Picks:
+    items = tokens[None].split(list(lengths), 1)
+    given = [None] * len(items) if relevance is None else relevance[None].split(list(lengths), 1)
+    picks = [
+        select(item, text, keep, r, *options)
+        for item, keep, r in zip(items, keeps, given, strict=True)
+    ]
+    return Picks(*(torch.cat(field, 1)[0] for field in zip(*picks, strict=True)))
+
+
+def extremes(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of the values that are not NaN, along the last dimension."""
+    low, high = values.nan_to_num(torch.inf), values.nan_to_num(-torch.inf)
+    return low.amin(-1, keepdim=True), high.amax(-1, keepdim=True)

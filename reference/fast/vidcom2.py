@@ -1,0 +1,69 @@
+"""VidCom2 for a CPU, where a fresh temporary costs more than the arithmetic.
+
+It works in place on its own copies, and takes the variances a cache-full at a time.
+"""
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from tokensieve.reference._dtypes import wide
+from tokensieve.reference.vidcom2 import MIN_NORM, Selection, gaussians, lowest, pick
+
+
+def select(tokens: Tensor, q: float) -> Selection:
+    finite = _is_finite(tokens)
+    channels = lowest(channel_variance(tokens, finite), max(1, tokens.shape[-1] // 2))
+    return pick(*_similarity(_gather(tokens, channels), finite), q)
+
+
+def low_variance_channels(tokens: Tensor, count: int) -> Tensor:
+    return lowest(channel_variance(tokens, _is_finite(tokens)), count)
+
+
+def gaussian_similarity(tokens: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
+    channels = channels.long().clamp(0, tokens.shape[-1] - 1).sort().values
+    x = _gather(tokens, channels)
+    x[..., 1:].masked_fill_(channels[1:] == channels[:-1], 0)  # A channel named twice counts once.
+    to_video, to_frame, _ = _similarity(x, _is_finite(tokens))
+    return to_video, to_frame
+
+
+def channel_variance(tokens: Tensor, finite: Tensor) -> Tensor:
+    """Parts of a few megabytes stay in the cache, and reuse one another's memory."""
+    width = max(64, 2**21 // finite.numel()) if tokens.is_cpu else tokens.shape[-1]
+    return torch.cat([_variance(part, finite) for part in tokens.split(width, dim=-1)])
+
+
+def _variance(tokens: Tensor, finite: Tensor) -> Tensor:
+    x: Tensor = torch.atleast_2d(_zeroed_(tokens.to(wide(tokens), copy=True), finite))
+    x = x.reshape(-1, *x.shape[-2:])
+    x -= x[0, 0].clone()  # Makes a constant channel's variance exactly 0, whatever the rounding.
+    x -= x.mean(1).mean(0)
+    return x.square_().mean(1).mean(0)
+
+
+def _similarity(x: Tensor, finite: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Overwrites `x`. Also returns `finite`, less any token so large that its norm overflows."""
+    norm = vector_norm(_zeroed_(x, finite), dim=-1)
+    x /= norm.clamp(min=MIN_NORM)[..., None]
+
+    x -= x.mean(1).mean(0)
+    to_video = gaussians(vector_norm(x, dim=-1).square())
+    x -= x.mean(1, keepdim=True)  # Moving all tokens alike has changed no distance in a frame.
+    to_frame = gaussians(vector_norm(x, dim=-1).square())
+    return to_video, to_frame, finite & (norm < torch.inf)
+
+
+def _gather(tokens: Tensor, channels: Tensor) -> Tensor:
+    return tokens.gather(-1, channels.expand(*tokens.shape[:-1], -1)).to(wide(tokens))
+
+
+def _is_finite(tokens: Tensor) -> Tensor:
+    """Two reductions spare a temporary of the input's size."""
+    return (tokens.amax(-1) < torch.inf) & (tokens.amin(-1) > -torch.inf)
+
+
+def _zeroed_(x: Tensor, finite: Tensor) -> Tensor:
+    """Set each non-finite token to zeros, in place."""
+    return x.nan_to_num_().mul_(finite[..., None])
