@@ -73,9 +73,8 @@ def describe_machine(rehearsal: bool) -> Machine:
     from tokensieve.kernels import _device
 
     if rehearsal:
-        return Machine(
-            results_file.new("bench", torch.device("cpu"))["environment"], TARGETS["sm_90"], 0
-        )
+        environment = results_file.new("bench", torch.device("cpu"))["environment"]
+        return Machine({**environment, "gpu": Rehearsal().gpu}, TARGETS["sm_90"], 0)
     device = torch.device("cuda", torch.cuda.current_device())
     properties = torch.cuda.get_device_properties(device)
     with _device.enter(device) as gpu:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tokensieve.perf.harness import static, suite
+from tokensieve.perf.harness import goals, static, suite
 from tokensieve.perf.harness.meter import Call, Meter
 from tokensieve.perf.harness.suite import (
     COMPILED,
@@ -16,7 +16,6 @@ from tokensieve.perf.harness.suite import (
     ORIGINAL,
     OURS,
     REFERENCE,
-    Goal,
     Suite,
     Workload,
 )
@@ -29,13 +28,13 @@ def run(algorithm: str, device: torch.device, progress: Callable[[str], None]) -
     definition, meter, workloads = suite.load(algorithm), Meter(device), []
     for workload in definition.with_sweep():
         if not (meter.on_gpu or workload.on_cpu):
-            workloads.append(entry(workload, {}, meter.machine))
+            workloads.append(entry(workload, {}, meter.gpu))
             continue
         progress(f"{algorithm}: checking and timing {workload.name}")
         try:
             workloads.append(measure(definition, workload, meter))
         except torch.OutOfMemoryError as error:  # The largest need most of an 80 GB card.
-            workloads.append({**entry(workload, {}, meter.machine), "error": one_line(error)})
+            workloads.append({**entry(workload, {}, meter.gpu), "error": one_line(error)})
 
     result = {**heading(definition, meter), "workloads": workloads}
     if not meter.on_gpu and importlib.util.find_spec("triton"):
@@ -48,32 +47,22 @@ def heading(definition: Suite, meter: Meter) -> Json:
     return {"original": definition.original()[0], "copy_bandwidth": round(meter.bandwidth)}
 
 
-def entry(workload: Workload, timings: Json, machine: str) -> Json:
+def entry(workload: Workload, timings: Json, gpu: str | None) -> Json:
     return {
         "name": workload.name,
         "scale": workload.scale,
         "input_bytes": workload.input_bytes,
         "floor_bytes": workload.floor_bytes,
         "timings": timings,
-        "goals": [judge(goal, timings, machine) for goal in workload.goals],
+        "goals": [goals.judge(vars(goal), timings, gpu) for goal in workload.goals],
     }
-
-
-def judge(goal: Goal, timings: Json, machine: str) -> Json:
-    """A goal is met or missed only on the device that it names."""
-    ours, rival = (timings.get(name, {}).get(goal.mode) for name in (OURS, goal.rival))
-    measured, verdict = None, "not measured"
-    if ours and rival and goal.device in machine:
-        measured = rival["median_us"] / ours["median_us"]
-        verdict = "met" if measured >= goal.speedup else "missed"
-    return {**vars(goal), "measured": measured, "verdict": verdict}
 
 
 def contender_names(workload: Workload, meter: Meter) -> list[str]:
     """On a CPU the reference is our own path."""
     if not (meter.on_gpu and workload.captures):
         return [OURS, ORIGINAL]
-    return [OURS, ORIGINAL, REFERENCE, *([COMPILED] if workload.compiles else [])]
+    return [OURS, ORIGINAL, REFERENCE, *([] if workload.long_loop else [COMPILED])]
 
 
 def contender(name: str, definition: Suite, meter: Meter) -> Call:
@@ -113,14 +102,15 @@ def measure(definition: Suite, workload: Workload, meter: Meter) -> Json:
                 if workload.reset:
                     workload.reset(*arguments)
                 results[name]["peak_bytes"] = meter.peak_bytes(call, arguments)
-    for name, wall in meter.eager(calls, inputs, workload.reset).items():
+    eager = {n: call for n, call in calls.items() if not (n == REFERENCE and workload.long_loop)}
+    for name, wall in meter.eager(eager, inputs, workload.reset).items():
         results[name]["eager"] = wall
     for name, call in list(calls.items()):  # Last, as a capture that fails can spoil what follows.
         if meter.on_gpu and definition.can_capture(workload, name):
             with attempt(name):
                 results[name]["graph"] = meter.graph(call, inputs, workload.reset)
     results[FLOOR] = {"graph" if meter.on_gpu else "eager": floor}
-    return entry(workload, results, meter.machine)
+    return entry(workload, results, meter.gpu)
 
 
 def one_line(error: BaseException) -> str:

@@ -18,7 +18,7 @@ class Meter:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
-        self.machine = torch.cuda.get_device_name(device) if self.on_gpu else "CPU"
+        self.gpu = torch.cuda.get_device_name(device) if self.on_gpu else None
 
     @functools.cached_property
     def bandwidth(self) -> float:
@@ -55,7 +55,7 @@ class Rehearsal(Meter):
     _PLACEHOLDER = Timing(median_us=1.0, p10_us=1.0, p90_us=1.0, samples=0)
 
     def __init__(self) -> None:
-        self.device, self.on_gpu, self.machine = torch.device("cpu"), True, "a rehearsal"
+        self.device, self.on_gpu, self.gpu = torch.device("cpu"), True, "a rehearsal"
         self.bandwidth = 1e12
 
     def compiled(self, call: Call) -> Call:

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tokensieve.kernels import _plans
 from tokensieve.perf import proof
@@ -29,7 +30,7 @@ def facts(algorithm: str) -> dict[str, Any]:
 
 def uninitialised_call(definition: suite.Suite, workload: suite.Workload) -> Callable[[], object]:
     """The public op on the Triton backend, with CPU tensors whose memory is never touched."""
-    arguments = _on_cpu(workload.make(torch.device("meta")))
+    arguments = blank(workload.make(torch.device("meta")), "cpu")
     return functools.partial(definition.op, *arguments, backend="triton")
 
 
@@ -72,7 +73,10 @@ def host_times(algorithm: str) -> list[dict[str, float | None]]:
     definition = suite.load(algorithm)
     small = [each for each in definition.workloads if each.captures and each.floor_bytes < 2**25]
     calls = {workload.name: uninitialised_call(definition, workload) for workload in small}
-    paths = {"host_us": nullcontext, "unplanned_host_us": _plans.suspended}
+    paths: dict[str, Callable[[], Any]] = {
+        "host_us": nullcontext,
+        "unplanned_host_us": _plans.suspended,
+    }
     best: dict[tuple[str, str], float] = {}
     with idle_driver(TARGET):
         for _, (name, call), (key, path) in itertools.product(
@@ -102,8 +106,7 @@ def count_bytes(algorithm: str) -> list[dict[str, Any]]:
     return results
 
 
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, tuple):
-        entries = list(map(_on_cpu, value))
-        return type(value)(*entries) if hasattr(value, "_fields") else tuple(entries)
-    return torch.empty_like(value, device="cpu") if torch.is_tensor(value) else value
+def blank(arguments: tuple[Any, ...], device: str) -> tuple[Any, ...]:
+    """With an uninitialised tensor on `device` in the place of each tensor."""
+    empty = functools.partial(torch.empty_like, device=device)
+    return tuple(tree_map_only(torch.Tensor, empty, arguments))

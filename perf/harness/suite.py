@@ -40,7 +40,7 @@ class Case:
 class Goal:
     """On `device`, our time must be at most `rival`'s divided by `speedup`."""
 
-    device: Literal["H100", "CPU"]
+    device: Literal["Hopper", "CPU"]
     mode: Mode
     rival: str
     speedup: float
@@ -58,14 +58,19 @@ class Workload:
     goals: Sequence[Goal] = ()
     on_cpu: bool = False
     """Small enough to time without a GPU."""
-    compiles: bool = True
-    """Whether `torch.compile` is a rival. It takes too long to unroll a loop of many steps."""
+    long_loop: bool = False
+    """The reference is a Python loop of many steps. It is then timed only in a graph: an eager
+    call would time the host, and `torch.compile` would unroll it."""
     captures: bool = True
     """If not, our op syncs here too, and only its eager call is timed, against the original's."""
     reset: Callable[..., None] | None = None
     """Given the arguments, it undoes what a call has changed. It runs off the clock."""
     scale: float = 0
     """In the sweep, its size over that of the production workload that it scales."""
+
+    def on(self, *arguments: Any) -> "Workload":
+        """The same work, on arguments of its sizes that are already on the device."""
+        return replace(self, make=lambda _: arguments)
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,10 @@ class Suite:
     """Workloads of a user's shape, which between them launch every tunable kernel."""
     dimensions: str
     """What that shape's sizes are."""
+    given: Callable[..., Sequence[Workload]]
+    """Workloads on a user's own tensors, which are on the device. Its parameters are the names that
+    `--input` and `--set` take: a lone tensor is the first, and the others have defaults. It checks
+    only what it reads, since the op is then tried on meta tensors."""
     small_shape: tuple[int, ...]
     """A shape that the interpreter gets through in about a second."""
     original_syncs: bool = True

@@ -6,7 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from tokensieve.perf.harness import floors, results_file
+from tokensieve.perf.harness import floors, goals, results_file
 from tokensieve.perf.harness.check import Outcome
 from tokensieve.perf.harness.compare import Change
 from tokensieve.perf.harness.suite import FLOOR
@@ -19,7 +19,7 @@ Json = dict[str, Any]
 def render(results: Json) -> str:
     environment = results["environment"]
     parts = []
-    for algorithm, result in floors.without_faulty(results)["algorithms"].items():
+    for algorithm, result in floors.without_faulty(goals.judged(results))["algorithms"].items():
         parts += [
             f"## {algorithm} on {environment['gpu'] or 'a CPU'}",
             f"{results_file.describe(environment)}. {_bandwidth(result)} "

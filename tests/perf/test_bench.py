@@ -6,7 +6,7 @@ import torch
 
 from tests.helpers import astronaut, bunny
 from tokensieve.perf import data
-from tokensieve.perf.harness import bench, results_file, timing
+from tokensieve.perf.harness import bench, goals, results_file, timing
 from tokensieve.perf.harness.suite import FLOOR, ORIGINAL, OURS, Goal
 from tokensieve.perf.output import report
 from tokensieve.perf.suites import cdpruner, unmask, vidcom2
@@ -24,12 +24,17 @@ def test_the_rival_is_the_original_algorithm():
 @pytest.mark.parametrize(
     ("goal", "machine", "verdict"),
     [
-        (Goal("H100", "eager", ORIGINAL, 10), "NVIDIA H100 80GB HBM3", "met"),
-        (Goal("H100", "eager", ORIGINAL, 13), "NVIDIA H100 80GB HBM3", "missed"),
-        (Goal("H100", "graph", FLOOR, 1 / 1.5), "NVIDIA H100 80GB HBM3", "missed"),
-        (Goal("H100", "graph", ORIGINAL, 2), "NVIDIA H100 80GB HBM3", "not measured"),
-        (Goal("H100", "eager", ORIGINAL, 10), "NVIDIA L4", "not measured"),
-        (Goal("H100", "eager", ORIGINAL, 10), "CPU", "not measured"),
+        (Goal("Hopper", "eager", ORIGINAL, 10), "NVIDIA H100 80GB HBM3", "met"),
+        (Goal("Hopper", "eager", ORIGINAL, 10), "NVIDIA H200 NVL", "met"),
+        (Goal("Hopper", "eager", ORIGINAL, 10), "NVIDIA GH200 480GB", "met"),
+        (Goal("Hopper", "eager", ORIGINAL, 10), "NVIDIA H20-3e", "met"),
+        (Goal("Hopper", "eager", ORIGINAL, 10), "NVIDIA B200", "not measured"),
+        (Goal("CPU", "eager", ORIGINAL, 10), None, "met"),
+        (Goal("Hopper", "eager", ORIGINAL, 13), "NVIDIA H100 80GB HBM3", "missed"),
+        (Goal("Hopper", "graph", FLOOR, 1 / 1.5), "NVIDIA H100 80GB HBM3", "missed"),
+        (Goal("Hopper", "graph", ORIGINAL, 2), "NVIDIA H100 80GB HBM3", "not measured"),
+        (Goal("Hopper", "eager", ORIGINAL, 10), "NVIDIA L4", "not measured"),
+        (Goal("Hopper", "eager", ORIGINAL, 10), None, "not measured"),
         (Goal("CPU", "eager", ORIGINAL, 1), "NVIDIA H100 80GB HBM3", "not measured"),
     ],
 )
@@ -39,7 +44,7 @@ def test_a_goal_is_judged_only_on_its_device(goal, machine, verdict):
         ORIGINAL: {"eager": {"median_us": 120}},
         FLOOR: {"graph": {"median_us": 5}},
     }
-    assert bench.judge(goal, timings, machine)["verdict"] == verdict
+    assert goals.judge(vars(goal), timings, machine)["verdict"] == verdict
 
 
 def test_the_clock_times_each_contender_over_rotated_inputs(monkeypatch):
@@ -97,12 +102,11 @@ def test_an_original_with_no_sync_is_a_rival_in_a_graph(monkeypatch):
 
     tokens, text = astronaut(20, 16)
     large = next(workload for workload in cdpruner.SUITE.workloads if len(workload.goals) == 3)
-    workload = dataclasses.replace(large, make=lambda _: (tokens[None], text, 4))
+    workload = dataclasses.replace(large, make=lambda _: (tokens[None], text, 4, {}))
     (measured,) = rehearse(monkeypatch, cdpruner, workload, graph)["workloads"]
-    timed = {
-        name for name, modes in measured["timings"].items() if {"eager", "graph"} <= set(modes)
-    }
-    assert timed == {OURS, ORIGINAL, "reference"}  # torch.compile would unroll 1,024 steps.
+    timed = {name: {"eager", "graph"} & set(modes) for name, modes in measured["timings"].items()}
+    both = {"eager", "graph"}  # torch.compile would unroll 1,024 steps.
+    assert timed == {OURS: both, ORIGINAL: both, "reference": {"graph"}, FLOOR: {"graph"}}
     assert (measured["goals"][1]["measured"], measured["goals"][1]["verdict"]) == (5, "missed")
 
 

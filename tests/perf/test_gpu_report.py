@@ -121,7 +121,8 @@ def test_only_a_checked_report_is_saved_and_it_lists_every_goal(tmp_path, monkey
     times, table = save(*folders)
     assert (times.name, store._read(table)) == ("some-gpu.json", [current])
     page = pages.bench_section(times)
-    assert (page.count("not measured"), "no room" in page) == (2, True)
+    verdicts = [line.split("|")[-2].strip() for line in page.splitlines() if "| Hopper" in line]
+    assert (verdicts, "no room" in page) == (["not measured"] * 2, True)
     assert Ledger(tmp_path, {**ENVIRONMENT, "triton": "9.0"}, rehearsal=False).done == {}
 
 

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokensieve import cdpruner
+from tokensieve import _validate, cdpruner
 from tokensieve._ops import Backend
 from tokensieve.perf import data
 from tokensieve.perf.harness import streams
 from tokensieve.perf.harness.parity import require_equal
 from tokensieve.perf.harness.suite import ORIGINAL, Case, Goal, Suite, Workload, dtype_name
-from tokensieve.perf.suites.cdpruner.original import find_original
+from tokensieve.perf.suites.cdpruner.original import eager_picks, find_original
 from tokensieve.perf.suites.cdpruner.parity import verify
 from tokensieve.reference import cdpruner as reference
 
@@ -32,7 +32,7 @@ def _real(device: torch.device) -> tuple[Tensor, Tensor]:
     return tokens[None], text
 
 
-def _gaussian(shape: tuple[int, int, int], device: torch.device) -> tuple[Tensor, Tensor]:
+def _gaussian(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """Seeded float32 tokens, and a prompt of 32."""
     normal = data.seeded_normal(device)
     return normal(shape), normal(32, shape[-1])
@@ -133,27 +133,73 @@ def _scene(device: torch.device, backend: Backend) -> streams.Scene:
     return lambda x: [cdpruner.select(x, text, 272, backend=backend)], tokens, repeats
 
 
+class _Options(NamedTuple):
+    """Those of `select`, in the reference's order."""
+
+    relevance: Tensor | None = None
+    relevance_weight: float = 0.5
+    weighting: Literal["blend", "exp"] = "blend"
+    negate: bool = False
+    split: bool = False
+
+
+def _select(
+    tokens: Tensor,
+    text: Tensor | None,
+    keep: int,
+    options: dict[str, Any],
+    backend: Backend = "auto",
+) -> Tensor:
+    picks: Tensor = cdpruner.select(tokens, text, keep, backend=backend, **options)
+    return picks
+
+
+def _find_original() -> tuple[str, Callable[..., Tensor]]:
+    source = find_original()[0]
+
+    def call(tokens: Tensor, text: Tensor | None, keep: int, options: dict[str, Any]) -> Tensor:
+        relevance, weight, weighting, negate, split = _Options(**options)
+        if relevance is not None or weighting != "blend" or split:
+            raise NotImplementedError("the original takes no relevance, weighting or split")
+        return eager_picks(tokens, text, keep, weight, negate)
+
+    return source, call
+
+
 def _workload(
-    shape: tuple[int, int, int],
+    shape: tuple[int, ...],
     keep: int,
     dtype: torch.dtype,
     *goals: Goal,
     prompt: bool = True,
     real: bool = False,
 ) -> Workload:
-    def make(device: torch.device) -> tuple[Tensor, Tensor | None, int]:
+    def make(device: torch.device) -> tuple[Any, ...]:
         tokens, text = _real(device) if real else _gaussian(shape, device)
-        return tokens.to(dtype), text.to(dtype) if prompt else None, keep
+        return tokens.to(dtype), text.to(dtype) if prompt else None, keep, {}
 
     items, n, channels = shape
     size = math.prod(shape) * dtype.itemsize
     name = f"{n}→{keep}" if items == 1 else f"{items}×({n}→{keep})"
     name += f", D={channels} {dtype_name(dtype)}"
     name += (", a photo" if real else "") + ("" if prompt else ", no prompt")
-    return Workload(name, make, size, size, goals, on_cpu=n <= 4096, compiles=keep <= 32)
+    return Workload(name, make, size, size, goals, on_cpu=n <= 4096, long_loop=keep > 32)
 
 
-_FAST = (Goal("H100", "eager", ORIGINAL, 30), Goal("H100", "graph", ORIGINAL, 8))
+def _given(
+    tokens: Tensor, text: Tensor | None = None, keep: int | None = None, **options: Any
+) -> list[Workload]:
+    """It keeps a quarter, unless told otherwise."""
+    *_, n, channels = _validate.tensor("tokens", tokens, "[..., N, D]").shape
+    keep = _validate.integer("keep", math.ceil(n / 4) if keep is None else keep, 1, n)
+    if (relevance := options.get("relevance")) is not None:
+        options["relevance"] = _validate.tensor("relevance", relevance, "[..., N]").reshape(-1, n)
+    items = tokens.reshape(-1, n, channels)
+    workload = _workload(items.shape, keep, tokens.dtype, prompt=text is not None)
+    return [workload.on(items, text, keep, options)]
+
+
+_FAST = (Goal("Hopper", "eager", ORIGINAL, 30), Goal("Hopper", "graph", ORIGINAL, 8))
 _TWICE, _LEVEL = (Goal("CPU", "eager", ORIGINAL, speedup) for speedup in (2, 1))
 
 SUITE = Suite(
@@ -194,15 +240,14 @@ SUITE = Suite(
         _workload((1, 4096, 3584), 1024, torch.bfloat16, _LEVEL, prompt=False),
         _workload((1, 16_384, 3584), 2048, torch.bfloat16),
     ],
-    op=cdpruner.select,
-    verify=verify,
-    reference=lambda x, text, keep: reference.select(
-        x, text, keep, None, 0.5, "blend", False, False
-    ),
-    original=find_original,
+    op=_select,
+    verify=lambda *arguments, backend: verify(*arguments[:3], backend=backend, **arguments[3]),
+    reference=lambda x, text, keep, options: reference.select(x, text, keep, *_Options(**options)),
+    original=_find_original,
     scaled=lambda x: _workload((1, round(576 * x), 4096), round(64 * x), torch.bfloat16),
-    shaped=lambda s, dtype: [_workload((s[0], s[1], s[2]), s[3], dtype)],
+    shaped=lambda s, dtype: [_workload(s[:3], s[3], dtype)],
     dimensions="ITEMSxTOKENSxCHANNELSxKEEP",
+    given=_given,
     small_shape=(1, 150, 96, 32),
     original_syncs=False,
 )

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from tokensieve import ref2va
+from tokensieve import _validate, ref2va
 from tokensieve._ops import Backend
 from tokensieve.perf import data
 from tokensieve.perf.harness import streams
@@ -119,31 +120,34 @@ def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
     return "the last frames are exact"
 
 
-def _op(kind: Kind, x: Tensor, *rest: Tensor, backend: Backend = "auto") -> Tensor:
+def _op(kind: Kind, x: Tensor, *rest: Any, backend: Backend = "auto") -> Tensor:
+    """`rest` is the statistics, and for a visual anchor its noise and its options."""
     if kind == "pixels":
         return ref2va.normalize_pixels(x, backend=backend)
     if kind == "audio":
         return ref2va.audio_anchor([x], rest[0], rest[1], backend=backend)
-    seed = 42 if kind == "visual" else 0  # A graph has pinned the usual seed's noise.
-    return ref2va.visual_anchor([x], rest[0], rest[1], seed=seed, backend=backend)
+    return ref2va.visual_anchor([x], rest[0], rest[1], backend=backend, **rest[3])
 
 
-def _verify(kind: Kind, x: Tensor, *rest: Tensor, backend: Backend) -> str:
+def _verify(kind: Kind, x: Tensor, *rest: Any, backend: Backend) -> str:
     if kind == "pixels":
         return verify_pixels(x, backend)
-    verify = verify_audio if kind == "audio" else verify_visual
-    return verify([x], rest[0], rest[1], backend=backend)
+    if kind == "audio":
+        return verify_audio([x], rest[0], rest[1], backend=backend)
+    return verify_visual([x], rest[0], rest[1], backend=backend, **rest[3])
 
 
-def _reference(kind: Kind, x: Tensor, *rest: Tensor) -> Tensor:
+def _reference(kind: Kind, x: Tensor, *rest: Any) -> Tensor:
     if kind == "pixels":
         return reference.normalize_pixels(x, IMAGENET_MEAN, IMAGENET_STD)
     if kind == "audio":
         return reference.audio_anchor([x], *rest)
-    return reference.visual_anchor([x], rest[0], rest[1], (1, 2, 2), 0.999, rest[2:], rest[2:])
+    mean, std, noise, options = rest
+    patch, time = options.get("patch_size", original.PATCH), options.get("clean_time", 0.999)
+    return reference.visual_anchor([x], mean, std, patch, time, [noise], [noise])
 
 
-def _original(kind: Kind, x: Tensor, *rest: Tensor) -> Tensor:
+def _original(kind: Kind, x: Tensor, *rest: Any) -> Tensor:
     if kind == "pixels":
         return original.pixels(x)
     return original.audio(x, *rest) if kind == "audio" else original.visual([x], *rest[:2])
@@ -169,6 +173,7 @@ def _workload(
             moments(size, device=device)[0].to(dtype),
             *statistics("latents", device),
             noise,
+            {} if kind == "visual" else {"seed": 0},  # A graph has pinned the usual seed's noise.
         )
 
     # Bytes of input, and bytes that must move, for each position. ε is also the blend's noise.
@@ -179,7 +184,7 @@ def _workload(
         make=make,
         input_bytes=read * math.prod(size),
         floor_bytes=moved * math.prod(size),
-        goals=[Goal("H100", "graph", FLOOR, share)] if share else [],
+        goals=[Goal("Hopper", "graph", FLOOR, share)] if share else [],
         on_cpu=on_cpu,
         captures=kind != "cold visual",
         reset=(lambda *_: empty_noise_cache()) if kind == "cold visual" else None,
@@ -194,6 +199,35 @@ def _of_latent(size: tuple[int, ...], dtype: torch.dtype) -> list[Workload]:
         _workload("pixels", (count, 16 * size[1], 16 * size[2])),
         _workload("audio", (2, 32, 5 * count // 3), dtype=dtype),
     ]
+
+
+def _given(
+    input: Tensor, latents_mean: Any = None, latents_std: Any = None, **options: Any
+) -> list[Workload]:
+    """uint8 is pixels, three dimensions are audio latents, and anything else is visual moments.
+
+    The statistics default to 0 and 1. `options` are those of `visual_anchor`.
+    """
+    x = _validate.tensor("input", input, "[..., C, L]")
+    if options and (x.dtype == torch.uint8 or x.ndim == 3):
+        raise TypeError(f"only visual moments take options, got {', '.join(options)}")
+    if x.dtype == torch.uint8:
+        return [_workload("pixels", x.shape[:3]).on("pixels", x)]
+    channels = x.shape[1] if x.ndim == 3 else x.shape[1] // 2
+    mean, std = (
+        torch.tensor(_validate.statistics(name, [unit] * channels if given is None else given))
+        for name, given, unit in (
+            ("latents_mean", latents_mean, 0),
+            ("latents_std", latents_std, 1),
+        )
+    )
+    rest = mean.to(x.device), std.to(x.device)
+    if x.ndim == 3:
+        return [_workload("audio", x.shape, dtype=x.dtype).on("audio", x, *rest)]
+    noise = data.seeded_normal(x.device)(1, channels, *x.shape[2:])
+    usual = _workload("visual", x.shape[2:], dtype=x.dtype)
+    sized = replace(usual, input_bytes=x.nbytes, floor_bytes=usual.floor_bytes * channels // 24)
+    return [sized.on("visual", x, *rest, noise, options)]
 
 
 SUITE = Suite(
@@ -226,5 +260,6 @@ SUITE = Suite(
     scaled=lambda x: _workload("visual", (round(37 * x), 48, 84)),
     shaped=_of_latent,
     dimensions="FRAMESxHEIGHTxWIDTH of a latent",
+    given=_given,
     small_shape=(1, 4, 6),
 )

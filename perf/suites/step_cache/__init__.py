@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokensieve import step_cache
+from tokensieve import _validate, step_cache
 from tokensieve._ops import Backend
 from tokensieve.perf import data
 from tokensieve.perf.harness import streams
@@ -228,8 +228,25 @@ def _workload(
     )
 
 
-_BANDWIDTH = Goal("H100", "graph", FLOOR, 0.85)
-_RIVALS = (Goal("H100", "eager", ORIGINAL, 3.5), Goal("H100", "graph", COMPILED, 1))
+def _given(current: Tensor | Streams, previous: Tensor | Streams | None = None) -> list[Workload]:
+    """Each is a tensor, or a list of streams. `previous` defaults to `current` with 10% noise."""
+
+    def listed(name: str, value: Tensor | Streams) -> list[Tensor]:
+        entries = value if isinstance(value, list | tuple) else [value]
+        return [_validate.tensor(name, x, "[..., D]") for x in entries]
+
+    a = listed("current", current)
+    if previous is None:
+        previous = [x + (0.1 * x * data.seeded_normal(x.device)(x.shape)).to(x.dtype) for x in a]
+    b = listed("previous", previous)
+    if len(a) != len(b):
+        raise ValueError(f"previous must have {len(a)} streams, as current has, got {len(b)}")
+    shapes = [(1, math.prod(x.shape[:-1]), x.shape[-1]) for x in a]
+    return [_workload(name, shapes, dtype=a[0].dtype).on(name, *a, *b) for name in PASSES]
+
+
+_BANDWIDTH = Goal("Hopper", "graph", FLOOR, 0.85)
+_RIVALS = (Goal("Hopper", "eager", ORIGINAL, 3.5), Goal("Hopper", "graph", COMPILED, 1))
 
 SUITE = Suite(
     cases=[
@@ -262,6 +279,7 @@ SUITE = Suite(
     scaled=lambda x: _workload("relative_l1", [(1, round(47_616 * x), 4096), KANDINSKY6_PRO[1]]),
     shaped=lambda s, dtype: [_workload(name, [(1, *s)], dtype=dtype) for name in PASSES],
     dimensions="TOKENSxCHANNELS",
+    given=_given,
     small_shape=(70, 320),
     original_syncs=False,
 )

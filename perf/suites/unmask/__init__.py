@@ -1,13 +1,15 @@
 """The unmask step's parity checks and benchmark workloads."""
 
+import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokensieve import unmask
+from tokensieve import _validate, unmask
 from tokensieve._ops import Backend
 from tokensieve.perf import data
 from tokensieve.perf.harness import streams
@@ -29,6 +31,7 @@ from tokensieve.reference import unmask as reference
 GOLDEN = data.load("golden/unmask.pt")
 OMNIVOICE = (8, 250, 1025)
 REVEALS = 20
+DEFAULTS = {k: v for k, v in inspect.unwrap(unmask.step).__kwdefaults__.items() if k != "backend"}
 
 
 def logits(shape: tuple[int, ...], device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
@@ -147,55 +150,50 @@ def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
 class _Batch(NamedTuple):
     """What a workload knows of its requests, on the device for us and on the host for the rival."""
 
-    counts: Tensor
-    seeds: Tensor
-    offsets: Tensor
+    options: dict[str, Any]
+    """Those of `step`."""
     starts: list[int]
-    temperature: float
-
-    def options(self, c_logits: Tensor) -> dict[str, Any]:
-        return {
-            "mask_id": c_logits.shape[-1] - 1,
-            "reveal_counts": self.counts,
-            "seeds": self.seeds,
-            "step_index": 0,
-            "c_offsets": self.offsets,
-            "class_temperature": self.temperature,
-        }
+    reveals: int
 
 
-def _step(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch, backend: Backend = "auto") -> None:
-    unmask.step(tokens, c, u, backend=backend, **batch.options(c))
+def _step(
+    tokens: Tensor, c: Tensor, u: Tensor | None, batch: _Batch, backend: Backend = "auto"
+) -> None:
+    unmask.step(tokens, c, u, backend=backend, **batch.options)
 
 
-def _verify(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch, *, backend: Backend) -> str:
+def _verify(tokens: Tensor, c: Tensor, u: Tensor | None, batch: _Batch, *, backend: Backend) -> str:
     """The oracle takes 32 rows at a time, and the whole batch must give what those parts give."""
     whole, notes = tokens.clone(), []
     _step(whole, c, u, batch, backend)
     for rows in (slice(start, start + 32) for start in range(0, len(tokens), 32)):
         options: dict[str, Any] = {
-            k: v[rows] if torch.is_tensor(v) else v for k, v in batch.options(c).items()
+            k: v[rows] if getattr(v, "ndim", 0) else v for k, v in batch.options.items()
         }
-        notes.append(verify_step(tokens[rows], c[rows], u[rows], backend=backend, **options))
-        part = unmask.step(tokens[rows].clone(), c[rows], u[rows], backend=backend, **options)
+        pair = c[rows], u if u is None else u[rows]
+        notes.append(verify_step(tokens[rows], *pair, backend=backend, **options))
+        part = unmask.step(tokens[rows].clone(), *pair, backend=backend, **options)
         require_equal("the batch against its parts", whole[rows], part)
     return "; ".join(notes)
 
 
 def _reference(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch) -> None:
-    vocabulary = c.shape[-1]
-    reference.step(
-        tokens, c, u, vocabulary - 1, batch.counts, batch.seeds, 0, None, None, batch.offsets, None,
-        original.GUIDANCE, batch.temperature, math.ceil(0.1 * vocabulary), original.LAYER_PENALTY,
-        original.POSITION_TEMPERATURE,
-    )  # fmt: skip
+    options = {**DEFAULTS, **batch.options, "row_steps": None}
+    options["top_k"] = math.ceil(options.pop("top_k_ratio") * c.shape[-1])
+    if torch.is_tensor(options["step_index"]):
+        options["row_steps"], options["step_index"] = options["step_index"], 0
+    reference.step(tokens, c, u if options["guidance_scale"] else None, **options)
 
 
 def _find_original() -> tuple[str, Callable[..., None]]:
     source, predict = original.find_predict()
 
     def call(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch) -> None:
-        original.eager_step(predict, tokens, c, u, batch.starts, REVEALS, batch.temperature)
+        options = DEFAULTS | batch.options
+        if not options["guidance_scale"] or options["lengths"] is not None:
+            raise NotImplementedError("the original needs guidance, and rows of one length")
+        temperature = options["class_temperature"]
+        original.eager_step(predict, tokens, c, u, batch.starts, batch.reveals, temperature)
 
     return source, call
 
@@ -204,9 +202,7 @@ def _mask_all(tokens: Tensor, c: Tensor, *_: object) -> None:
     tokens.fill_(c.shape[-1] - 1)
 
 
-def _workload(
-    rows: int, canvas: tuple[int, int, int], dtype: torch.dtype, sampled: bool
-) -> Workload:
+def _workload(rows: int, canvas: tuple[int, ...], dtype: torch.dtype, sampled: bool) -> Workload:
     """A fully masked canvas, whose conditional logits follow prompts of 9 to 40 frames."""
     codebooks, frames, vocabulary = canvas
     starts = [40 - row % 32 for row in range(rows)]
@@ -220,19 +216,63 @@ def _workload(
             for values in ([REVEALS] * rows, range(rows), starts)
         )
         tokens = torch.full((rows, codebooks, frames), vocabulary - 1, device=device)
-        return tokens, c, u, _Batch(counts, seeds, offsets, starts, float(sampled))
+        options = {
+            "mask_id": vocabulary - 1,
+            "reveal_counts": counts,
+            "seeds": seeds,
+            "step_index": 0,
+            "c_offsets": offsets,
+            "class_temperature": float(sampled),
+        }
+        return tokens, c, u, _Batch(options, starts, REVEALS)
 
     goals = []
     if canvas == OMNIVOICE and dtype == torch.float32:
-        goals = [Goal("H100", "eager", ORIGINAL, 5 if rows == 1 else 25)]
+        goals = [Goal("Hopper", "eager", ORIGINAL, 5 if rows == 1 else 25)]
         if rows > 1 and not sampled:
-            goals += [Goal("H100", "graph", FLOOR, 0.75), Goal("H100", "graph", COMPILED, 1.5)]
+            goals += [Goal("Hopper", "graph", FLOOR, 0.75), Goal("Hopper", "graph", COMPILED, 1.5)]
     size = 2 * rows * math.prod(canvas) * dtype.itemsize
     kind = f"{dtype_name(dtype)}, {'sampled' if sampled else 'greedy'}"
     name = f"{'×'.join(map(str, (rows, *canvas)))} {kind}"
     return Workload(
         name, make, size, size, goals, on_cpu=rows == 1 and canvas == OMNIVOICE, reset=_mask_all
     )
+
+
+def _given(
+    c_logits: Tensor, u_logits: Tensor | None = None, tokens: Tensor | None = None, **options: Any
+) -> list[Workload]:
+    """By default the canvas is all masks, the mask is the last class, and one branch is unguided.
+
+    An argument with an entry for each row may also be a list, or one number for all.
+    """
+    rows, *canvas = _validate.tensor("c_logits", c_logits, "[B, C, T, V]").shape
+    device, branches = c_logits.device, 1 if u_logits is None else 2
+    defaults = {"mask_id": canvas[2] - 1, "reveal_counts": REVEALS, "seeds": list(range(rows))}
+    options = {**defaults, "step_index": 0, "guidance_scale": 2.0 * (branches - 1), **options}
+    for name in ("reveal_counts", "seeds", "lengths", "c_offsets", "u_offsets", "step_index"):
+        value = options.get(name)
+        if isinstance(value, list) or (isinstance(value, int) and name != "step_index"):
+            options[name] = torch.tensor(value if isinstance(value, list) else [value] * rows)
+            options[name] = options[name].to(device)
+    if tokens is None:
+        mask_id = _validate.integer("mask_id", options["mask_id"], 0)
+        tokens = torch.full(c_logits.shape[:3], mask_id, device=device)
+    before = _validate.tensor("tokens", tokens, "[B, C, T]").clone()
+
+    def on_host(name: str) -> list[int]:
+        value = options.get(name)
+        return [0] * rows if value is None else _validate.tensor(name, value, "[B]").tolist()
+
+    count = min(max(0, *on_host("reveal_counts")), tokens[0].numel())
+    batch = _Batch(options, on_host("c_offsets"), count)
+    sampled = bool(options.get("class_temperature"))
+    workload = _workload(rows, (*tokens.shape[1:], canvas[2]), c_logits.dtype, sampled)
+    size = workload.input_bytes * branches // 2
+    workload = replace(
+        workload, input_bytes=size, floor_bytes=size, reset=lambda x, *_: x.copy_(before)
+    )
+    return [workload.on(tokens, c_logits, u_logits, batch)]
 
 
 _RAGGED: dict[str, Any] = {
@@ -282,8 +322,9 @@ SUITE = Suite(
     reference=_reference,
     original=_find_original,
     scaled=lambda x: _workload(round(32 * x), OMNIVOICE, torch.float32, sampled=False),
-    shaped=lambda s, dtype: [_workload(s[0], (s[1], s[2], s[3]), dtype, x) for x in (False, True)],
+    shaped=lambda s, dtype: [_workload(s[0], s[1:], dtype, x) for x in (False, True)],
     dimensions="REQUESTSxCODEBOOKSxFRAMESxCLASSES",
+    given=_given,
     small_shape=(1, 7, 3, 1025),
     original_syncs=False,
 )  # fmt: skip

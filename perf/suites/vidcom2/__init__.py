@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokensieve import vidcom2
+from tokensieve import _validate, vidcom2
 from tokensieve._ops import Backend
 from tokensieve.perf import data
 from tokensieve.perf.harness import streams
@@ -57,7 +57,7 @@ def verify(tokens: Tensor, q: float, *, backend: Backend, repeats: int = 1) -> s
     return f"{len(selection.indices):,} picks exact, similarity within {error:.1e}"
 
 
-def synthetic(shape: tuple[int, int, int], device: torch.device | str = "cpu") -> Tensor:
+def synthetic(shape: tuple[int, ...], device: torch.device | str = "cpu") -> Tensor:
     """Seeded float32 tokens whose channels differ in spread, and whose frames in centre."""
     normal = data.seeded_normal(device)
     frames, _, channels = shape
@@ -114,7 +114,7 @@ def _scene(device: torch.device, backend: Backend) -> streams.Scene:
 
 
 def _workload(
-    shape: tuple[int, int, int], dtype: torch.dtype, *goals: Goal, on_cpu: bool = False
+    shape: tuple[int, ...], dtype: torch.dtype, *goals: Goal, on_cpu: bool = False
 ) -> Workload:
     size = math.prod(shape) * dtype.itemsize
     return Workload(
@@ -127,7 +127,12 @@ def _workload(
     )
 
 
-_FAST = (Goal("H100", "eager", ORIGINAL, 10), Goal("H100", "graph", COMPILED, 2))
+def _given(tokens: Tensor, q: float = 0.75) -> list[Workload]:
+    _validate.tensor("tokens", tokens, "[T, P, D]")
+    return [_workload(tokens.shape, tokens.dtype).on(tokens, q)]
+
+
+_FAST = (Goal("Hopper", "eager", ORIGINAL, 10), Goal("Hopper", "graph", COMPILED, 2))
 
 SUITE = Suite(
     cases=[
@@ -151,7 +156,7 @@ SUITE = Suite(
         _workload((32, 196, 3584), torch.bfloat16, *_FAST, on_cpu=True),
         _workload((32, 196, 3584), torch.float32, on_cpu=True),
         _workload((32, 196, 20480), torch.bfloat16),
-        _workload((256, 196, 3584), torch.bfloat16, Goal("H100", "graph", FLOOR, 1 / 1.5)),
+        _workload((256, 196, 3584), torch.bfloat16, Goal("Hopper", "graph", FLOOR, 1 / 1.5)),
         _workload((768, 1024, 576), torch.float16),
     ],
     op=vidcom2.select,
@@ -159,7 +164,8 @@ SUITE = Suite(
     reference=reference.select,
     original=find_original,
     scaled=lambda x: _workload((round(32 * x), 196, 3584), torch.bfloat16),
-    shaped=lambda s, dtype: [_workload((s[0], s[1], s[2]), dtype)],
+    shaped=lambda s, dtype: [_workload(s, dtype)],
     dimensions="FRAMESxTOKENSxCHANNELS",
+    given=_given,
     small_shape=(2, 40, 96),
 )
