@@ -8,6 +8,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 
 from tokensieve.kernels import _plans
 from tokensieve.reference._dtypes import wide
@@ -61,11 +62,21 @@ def define(
         torch.autograd.graph.increment_version([arguments[i] for i in written])
         return on_backend(*arguments)
 
-    _LIBRARY.impl(name, in_place if written else on_backend, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, _untraced(in_place if written else on_backend), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     _plans.OPS[op] = on_backend, written
     defined: Callable[..., Any] = op
     return defined
+
+
+def _untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """Where `torch.compile` gives up on an op's caller, it would go on to trace the op's inside.
+
+    Unlike `torch.compiler.disable`, this does not import the compiler, and costs a call nothing.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def public(varying: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -1,13 +1,20 @@
-"""Argument checks. They read only shapes, dtypes and host values, so they never sync."""
+"""Argument checks. They read only shapes, dtypes and host values, so they never sync.
+
+A number or a flag may come from Python, from NumPy or as a 0-d CPU tensor. Its check returns the
+Python value, which is the one to use.
+"""
 
 import numbers
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tokensieve._ops import uses_triton
 
 MAX_CHANNELS = 65_536  # Some kernels hold a whole row in one program.
+MAX_INT32, MAX_INT64 = 2**31 - 1, 2**63 - 1
 
 _BACKENDS = ("auto", "triton", "reference")
 _KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -56,17 +63,26 @@ def tokens(name: str, value: Tensor, layout: str, backend: str) -> None:
         raise ValueError(f"{name} must have 1 to {MAX_CHANNELS:,} channels, got {width:,}")
 
 
+def writable(name: str, value: Tensor) -> None:
+    """For a tensor that is written in place."""
+    if value.numel() and not value.is_contiguous() and _overlaps(value):
+        raise ValueError(
+            f"{name} is written in place, so its cells must not share memory, "
+            f"got shape {list(value.shape)} with strides {value.stride()}"
+        )
+
+
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
-    """An integer in `[low, high]`, from Python, NumPy or a 0-d CPU tensor."""
-    if type(value) is int and low <= value and (high is None or value <= high):
+    """An integer in `[low, high]`. With no `high`, one that does not wrap in int64."""
+    most = MAX_INT64 if high is None else high
+    if type(value) is int and low <= value <= most:
         return value  # The usual case, without the slow checks below.
-    if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu:
-        value = value.item()
+    value = scalar(value)
     if not isinstance(value, int | torch.SymInt | numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {_describe(value)}")
     number: int = torch.sym_int(value)
-    if number < low or (high is not None and number > high):
-        allowed = f"at least {low}" if high is None else f"from {low} to {high:,}"
+    if number < low or number > most:
+        allowed = f"at least {low}" if high is None and number < low else f"from {low} to {most:,}"
         raise ValueError(f"{name} must be {allowed}, got {number:,}")
     return number
 
@@ -79,7 +95,7 @@ def fraction(name: str, value: object, *, whole: int = 1, closed: bool = False) 
     result = real(name, value, f"a number in {interval}")
     if not (0 <= result <= whole if closed else 0 <= result < whole):
         kind = "percentage" if whole == 100 else "fraction"
-        raise ValueError(f"{name} must be a {kind} in {interval}, got {value}")
+        raise ValueError(f"{name} must be a {kind} in {interval}, got {scalar(value)}")
     return result
 
 
@@ -87,29 +103,55 @@ def number(name: str, value: object, low: float, high: float) -> float:
     """A number in `[low, high]`. NaN is not."""
     result = real(name, value)
     if not low <= result <= high:
-        raise ValueError(f"{name} must be from {low:g} to {high:g}, got {value}")
+        raise ValueError(f"{name} must be from {low:g} to {high:g}, got {scalar(value)}")
     return result
 
 
 def real(name: str, value: object, kind: str = "a number") -> float:
     if type(value) is float:
         return value
+    value = scalar(value)
     if not isinstance(value, float | numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be {kind}, got {_describe(value)}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must be {kind} that a float holds, got a larger one") from None
 
 
 def statistics(name: str, values: object, *, positive: bool = False) -> list[float]:
     """A mean or a standard deviation for each channel: numbers that float32 holds."""
-    listed = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(listed, list | tuple):
-        raise TypeError(f"{name} must be a sequence of numbers, got {_describe(values)}")
-    return [number(f"each of {name}", x, 1e-30 if positive else -1e30, 1e30) for x in listed]
+    low = 1e-30 if positive else -1e30
+    return [number(f"each of {name}", x, low, 1e30) for x in sequence(name, values)]
 
 
-def flag(name: str, value: object) -> None:
+def flag(name: str, value: object) -> bool:
+    value = scalar(value)
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {_describe(value)}")
+    return value
+
+
+def sequence(name: str, values: object, kind: str = "a sequence of numbers") -> list[Any]:
+    """The entries, unchecked, of a list, tuple, array or tensor. One on a GPU costs a sync."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(listed, list | tuple):
+        raise TypeError(f"{name} must be {kind}, got {_describe(values)}")
+    return list(listed)
+
+
+def scalar(value: object) -> object:
+    """The Python value of a NumPy scalar, a 0-d array or a 0-d CPU tensor. Others pass as they are.
+
+    A compiled graph cannot depend on a tensor's value, so under `torch.compile` this breaks it.
+    """
+    if not isinstance(value, Tensor | np.ndarray | np.generic) or value.ndim:
+        return value
+    if isinstance(value, Tensor) and not value.is_cpu:
+        return value
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break("tokensieve needs Python numbers to trace into one graph")
+    return value.item()
 
 
 def tensor(name: str, value: object, layout: str) -> Tensor:
@@ -124,5 +166,24 @@ def tensor(name: str, value: object, layout: str) -> Tensor:
     return value
 
 
+def _overlaps(value: Tensor) -> bool:
+    steps = [(n, stride) for n, stride in zip(value.shape, value.stride(), strict=True) if n > 1]
+
+    def reach(limit: int) -> int:
+        return sum((n - 1) * stride for n, stride in steps if stride <= limit)
+
+    # In any slice of a dense tensor, each stride jumps all that the smaller ones reach.
+    if all(stride > reach(stride) - (n - 1) * stride for n, stride in steps):
+        return False
+    if value.numel() > reach(MAX_INT64) + 1 or any(stride == 0 for _, stride in steps):
+        return True
+    offsets = {0}  # Dimensions can interleave and never meet.
+    for n, stride in steps:
+        offsets = {offset + i * stride for offset in offsets for i in range(n)}
+    return len(offsets) < value.numel()
+
+
 def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {list(value.shape)} on {value.device}"
     return repr(value) if isinstance(value, str | numbers.Number | None) else type(value).__name__

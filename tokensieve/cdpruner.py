@@ -101,8 +101,7 @@ def select(
     """
     if weighting not in ("blend", "exp"):
         raise ValueError(f"weighting must be 'blend' or 'exp', got {weighting!r}")
-    _validate.flag("negate", negate)
-    _validate.flag("split", split)
+    negate, split = _validate.flag("negate", negate), _validate.flag("split", split)
     weight = _validate.fraction("relevance_weight", relevance_weight, closed=True)
     options = (weight, weighting, negate, split)
     if isinstance(tokens, list | tuple):
@@ -155,7 +154,7 @@ def relevance(
         >>> relevance(torch.tensor([[2.0, 0.0], [0.0, 3.0], [-1.0, 0.0]]), torch.eye(2)[:1])
         tensor([1.0000, 0.5000, 0.0000])
     """
-    _validate.flag("negate", negate)
+    negate = _validate.flag("negate", negate)
     if isinstance(tokens, list | tuple):
         for index, item in enumerate(tokens):
             _check_tokens(f"tokens[{index}]", item, "[..., N, D]", backend)
@@ -224,8 +223,10 @@ def _select_from_list(
     backend: str,
 ) -> list[Tensor]:
     """One ragged call for the whole list, at the price of one copy of the tokens."""
-    shared = not isinstance(keep, list | tuple)
-    wanted = [keep] * len(tokens) if shared else _one_each("keep", keep, tokens)
+    if isinstance(keep, list | tuple) or getattr(keep, "ndim", 0):
+        wanted = _one_each("keep", _validate.sequence("keep", keep), tokens)
+    else:
+        wanted = [keep] * len(tokens)
     keeps, given = [], []
     for index, (item, count) in enumerate(zip(tokens, wanted, strict=True)):
         name = f"tokens[{index}]"
