@@ -1,5 +1,4 @@
 import struct
-import sys
 
 import numpy as np
 import pytest
@@ -10,13 +9,22 @@ pytest.importorskip("pillow_heif")
 import pillow_heif
 from PIL import ExifTags, Image
 
-from tests.cli.media import COLOURS, encoded, grey_ink_profile, png, quarters, write_video
+from tests.cli.media import (
+    BARS,
+    COLOURS,
+    bars,
+    encoded,
+    grey_ink_profile,
+    hdr_signal,
+    png,
+    quarters,
+    write_video,
+)
 from tokensieve.cli._common import CommandError
 from tokensieve.cli.media import photo as _photo
 from tokensieve.cli.media import video as _video
 from tokensieve.perf import data
 
-pillow_heif.register_heif_opener()
 WHITE = (255, 255, 255)
 
 
@@ -50,7 +58,7 @@ def exif(orientation):
     return tags.tobytes()
 
 
-@pytest.mark.parametrize("kind", _photo.SIGNATURES)
+@pytest.mark.parametrize("kind", _photo.FORMATS)
 def test_every_format_is_known_by_its_content(read, kind):
     assert_quarters(read(encoded(quarters(), kind)))
 
@@ -174,11 +182,32 @@ def test_a_tiled_heic_is_read_whole(read, monkeypatch):
     assert_quarters(read(content), size=(256, 128))
 
 
-def test_a_heic_with_no_decoder_is_refused(read, monkeypatch):
-    content = encoded(quarters(), "HEIF")
-    monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(CommandError, match="needs pip install pillow-heif"):
-        read(content)
+def tagged(image, kind, primaries, curve):
+    """With a `colr` box of the type `nclx`, and no ICC profile."""
+    if kind == "HEIF":
+        tags = {"color_primaries": primaries, "transfer_characteristics": curve}
+        return encoded(image, kind, quality=-1, chroma=444, matrix_coefficients=6, **tags)
+    codes = {"color-primaries": str(primaries), "transfer-characteristics": str(curve)}
+    content = encoded(image, kind, quality=100, subsampling="4:4:4", advanced=codes)
+    before, box, after = content.partition(b"colrnclx")
+    return before + box + struct.pack(">HH", primaries, curve) + after[4:]
+
+
+@pytest.mark.parametrize("kind", ["HEIF", "AVIF"])
+@pytest.mark.parametrize(
+    ("primaries", "shown"), [(12, (215, 93, 31)), (1, (200, 100, 50)), (2, (200, 100, 50))]
+)
+def test_display_p3_that_is_only_tagged_is_converted(read, kind, primaries, shown):
+    photo = read(tagged(Image.new("RGB", (64, 48), (200, 100, 50)), kind, primaries, 13))
+    assert photo.getpixel((32, 24)) == pytest.approx(shown, abs=4)
+
+
+@pytest.mark.long
+def test_an_hdr_photo_comes_out_in_about_a_viewers_colours(read):
+    signal = Image.fromarray(np.uint8(255 * hdr_signal(BARS, "HLG")[None] + 0.5))
+    for kind in ("HEIF", "AVIF"):
+        photo = read(tagged(signal.resize((192, 64), Image.NEAREST), kind, 9, 18))
+        assert np.abs(bars(photo) - BARS).mean() < 20
 
 
 def test_a_camera_raw_is_not_taken_for_its_preview(read):
@@ -186,15 +215,15 @@ def test_a_camera_raw_is_not_taken_for_its_preview(read):
         read(encoded(quarters(), "TIFF", tiffinfo={ExifTags.Base.NewSubfileType: 1}))
 
 
-@pytest.mark.parametrize("kind", ["GIF", "PNG", "AVIF"])
+@pytest.mark.parametrize("kind", _photo.ANIMATED)
 def test_an_animation_is_a_video(read, path, kind):
     others = [Image.new("RGB", (64, 48), colour) for colour in COLOURS]
     options = {"save_all": True, "append_images": others, "duration": 100}
     assert read(encoded(quarters(), kind, **options)) is None
-    assert _video.read(path, 8).frames
+    assert len(_video.read(path, 8).frames) == 5
 
 
-@pytest.mark.parametrize("name", ["a.mjpeg", "a.jpg"])
+@pytest.mark.parametrize("name", ["a.mjpeg", "a.MJPG"])
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "PPM"])
 def test_a_stream_of_pictures_is_a_video(tmp_path, name, kind):
     (tmp_path / name).write_bytes(encoded(quarters(), kind) * 3)
@@ -221,18 +250,18 @@ def test_an_absurd_size_is_refused_before_decoding(read):
         read(png((16_000, 16_000), 8, 2, []))
 
 
-@pytest.mark.parametrize("kind", _photo.SIGNATURES)
-def test_a_truncated_photo_is_refused(read, kind):
+@pytest.mark.parametrize("kind", _photo.FORMATS)
+def test_a_truncated_photo_is_refused_with_its_name_and_a_reason(read, path, kind):
     whole = encoded(Image.open(data.FOLDER / "astronaut.jpg").reduce(4), kind)
     for length in (20, len(whole) // 2, len(whole) * 95 // 100):
-        with pytest.raises(CommandError, match=rf"truncated, damaged or unsupported {kind}.*\Z"):
-            read(whole[:length])
+        with pytest.raises(CommandError, match=r"misleads.mp4: \w.*\Z"):
+            read(whole[:length]) or _video.read(path, 8)
 
 
 @pytest.mark.parametrize(("kind", "options"), [("PNG", {}), ("TIFF", {"compression": "tiff_lzw"})])
 def test_damaged_pixels_are_refused_with_no_other_output(read, capfd, kind, options):
     content = bytearray(encoded(Image.open(data.FOLDER / "astronaut.jpg"), kind, **options))
     content[5000:5020] = b"\xff" * 20
-    with pytest.raises(CommandError, match="damaged"):
+    with pytest.raises(CommandError, match=r"cannot be read as a photo: \w"):
         read(content)
     assert capfd.readouterr() == ("", "")

@@ -3,9 +3,21 @@
 import io
 from contextlib import suppress
 
+import av
 import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngImageFile
+
+SRGB = ColorTrc.IEC61966_2_1
+HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG.
+WIDE_GAMUTS = (ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432)
+_REFORMATTER = VideoReformatter()  # Shared, as its colour table takes seconds to build.
+
+
+def frame_to_srgb(frame: av.VideoFrame) -> Image.Image:
+    image: Image.Image = (_narrowed(frame) if frame.color_trc in HDR else frame).to_image()
+    return image
 
 
 def to_srgb(image: Image.Image) -> Image.Image:
@@ -55,4 +67,18 @@ def _without_alpha(image: Image.Image, profile: bytes | None) -> Image.Image:
                 source, io.BytesIO(profile), srgb, outputMode="RGB"
             ):
                 return shown
-    return image.convert("RGB")
+    tags = image.info.get("nclx_profile", {})  # HEIC and AVIF can name their colours as video does.
+    primaries, curve = tags.get("color_primaries"), tags.get("transfer_characteristics")
+    if primaries not in WIDE_GAMUTS and curve not in HDR:
+        return image.convert("RGB")
+    frame = av.VideoFrame.from_image(image)
+    frame.color_primaries, frame.color_trc = primaries, curve if curve in HDR else SRGB
+    return frame_to_srgb(_narrowed(frame))
+
+
+def _narrowed(frame: av.VideoFrame) -> av.VideoFrame:
+    """PyAV converts the pixels too, though its docstring says that it only sets their tags."""
+    curve = ColorTrc.BT709 if frame.color_trc in HDR else frame.color_trc
+    return _REFORMATTER.reformat(
+        frame, format="rgb24", dst_color_trc=curve, dst_color_primaries=ColorPrimaries.BT709
+    )

@@ -1,39 +1,28 @@
-"""Tell a photo from a video by its content, and read it as a viewer would show it."""
+"""A photo as a viewer would show it."""
 
-import io
 import os
-import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import av
+import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tokensieve.cli._common import CommandError
 from tokensieve.cli.media import _colour
-from tokensieve.cli.media._container import first_bytes, second_packet
 from tokensieve.cli.media.video import LONGEST_SIDE
+
+pillow_heif.register_heif_opener()
 
 MOST_PIXELS = 250_000_000  # Phones go up to 200 million, which is over Pillow's own limit.
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow warns at this, and raises at twice as many.
 
-# A file that starts so is never left to FFmpeg for being unreadable: FFmpeg would show the top half
-# of a truncated JPEG, or one tile of a HEIC, with no complaint.
-SIGNATURES = {
-    "AVIF": rb"....ftypavif",
-    "BMP": rb"BM",
-    "GIF": rb"GIF8[79]a",
-    "HEIF": rb"....ftyp(hei[cmsx]|mif[12])",
-    "JPEG": rb"\xff\xd8\xff",
-    "JPEG2000": rb"\0\0\0\x0cjP  ",
-    "PNG": rb"\x89PNG",
-    "PPM": rb"P[1-6]\s",
-    "TIFF": rb"II[*+]\0|MM\0[*+]",
-    "WEBP": rb"RIFF....WEBP",
-}
+FORMATS = ("AVIF", "BMP", "GIF", "HEIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 # In the other formats, further pictures are pages, previews or depth maps.
 ANIMATED = ("AVIF", "GIF", "PNG", "WEBP")
+STREAMS = (".heics", ".mjpeg", ".mjpg")  # Pillow would take these videos for their first picture.
 
 # By EXIF's orientation tag.
 ORIENTATIONS = {
@@ -49,38 +38,23 @@ ORIENTATIONS = {
 
 def read(path: Path) -> Image.Image | None:
     """Upright, in sRGB, and no larger than the model takes. None if the file is not a photo."""
-    kind = _kind(path)
-    if kind is None:
+    if not os.path.isfile(path):
+        raise CommandError(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}")
+    if path.suffix.lower() in STREAMS:
         return None
-    if kind == "HEIF":
-        _register_heif(path)
-    formats = ["AVIF", kind]  # An AVIF file may have HEIF's signature.
     try:
-        with _quiet_decoders(), Image.open(path, formats=formats) as image:
-            return None if _moves(image, path) else _as_shown(image, path)
-    except CommandError:
-        raise
+        with _quiet_decoders(), Image.open(path, formats=FORMATS) as image:
+            moves = image.format in ANIMATED and getattr(image, "is_animated", False)
+            return None if moves else _as_shown(image, path)
+    except UnidentifiedImageError:
+        return None
     except Image.DecompressionBombError as error:
         raise CommandError(f"{path}: too large: over {MOST_PIXELS:,} pixels") from error
     except MemoryError as error:
         raise CommandError(f"{path}: too large for the memory that is free") from error
     except Exception as error:  # Pillow's decoders raise a dozen types on bad data.
-        detail = "" if isinstance(error, UnidentifiedImageError) else " ".join(str(error).split())
-        message = f"{path}: truncated, damaged or unsupported {kind} image"
-        raise CommandError(f"{message} ({detail})" if detail else message) from error
-
-
-def _kind(path: Path) -> str | None:
-    start = first_bytes(path, 16)
-    return next((k for k, pattern in SIGNATURES.items() if re.match(pattern, start, re.S)), None)
-
-
-def _register_heif(path: Path) -> None:
-    try:
-        import pillow_heif
-    except ImportError as error:
-        raise CommandError(f"{path}: a HEIC photo needs pip install pillow-heif") from error
-    pillow_heif.register_heif_opener()
+        reason = " ".join(str(error).split())
+        raise CommandError(f"{path}: cannot be read as a photo: {reason}") from error
 
 
 @contextmanager
@@ -96,26 +70,19 @@ def _quiet_decoders() -> Iterator[None]:
         os.close(stderr)
 
 
-def _moves(image: Image.Image, path: Path) -> bool:
-    """Whether this is the first frame of an animation, or of a raw stream such as MJPEG."""
-    if image.format in ANIMATED and getattr(image, "is_animated", False):
-        return True
-    if "mp" in image.info:  # It lists what follows as its own: a gain map, or the other eye's view.
-        return False
-    try:
-        following = Image.open(io.BytesIO(second_packet(path)))
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return False
-    # Frames are alike. What a phone appends to a photo is smaller, or has no EXIF of its own.
-    return following.size == image.size and ("exif" in following.info) == ("exif" in image.info)
-
-
 def _as_shown(image: Image.Image, path: Path) -> Image.Image:
     if image.format == "PNG":
         with Image.open(path) as copy:
             copy.verify()  # Decoding ignores the checksums of the pixels.
     if image.format == "TIFF" and image.getexif().get(ExifTags.Base.NewSubfileType) == 1:
-        raise CommandError(f"{path}: only its preview can be read: export a camera raw as JPEG")
+        raise ValueError("only its preview can be decoded: export a camera raw as JPEG")
+    if image.format == "AVIF":  # Pillow does not report its colour tags, and PyAV does.
+        with suppress(av.FFmpegError, IndexError), av.open(str(path.resolve())) as container:
+            codec = container.streams.video[0].codec_context
+            image.info["nclx_profile"] = {
+                "color_primaries": codec.color_primaries,
+                "transfer_characteristics": codec.color_trc,
+            }
     image.draft(None, (LONGEST_SIDE, LONGEST_SIDE))  # A large JPEG decodes at a fraction.
     shown = _colour.to_srgb(image)
     shown.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
