@@ -66,11 +66,60 @@ def test_statistics_in_any_form(device, backend):
     for form in (
         torch.Tensor.tolist,
         torch.Tensor.numpy,
+        list,
+        lambda x: list(x.numpy()),
+        lambda x: x.numpy()[::-1].astype(">f4")[::-1],
         lambda x: x.double().to(device).view(1, -1, 1, 1, 1),
         lambda x: x.to(device).repeat_interleave(2)[::2],
     ):
         actual = ref2va.visual_anchor(inputs, form(MEAN), form(STD), backend=backend)
         assert_same([actual], [expected])
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+@pytest.mark.parametrize(
+    ("mean", "std", "name"),
+    [
+        (0.0, 0.0, "latents_std"),
+        (0.0, -1.0, "latents_std"),
+        (0.0, np.nan, "latents_std"),
+        (np.inf, 1.0, "latents_mean"),
+    ],
+)
+def test_statistics_on_the_host_are_checked_in_any_form(device, backend, form, mean, std, name):
+    vectors = form([0.0] * 23 + [mean]), form([1.0] * 23 + [std])
+    for anchor, x in ((ref2va.visual_anchor, X), (ref2va.audio_anchor, SOUND)):
+        with pytest.raises(ValueError, match=f"each of {name} must be from"):
+            anchor([x.to(device)], *vectors, backend=backend)
+
+
+def with_numbers(pixels, x, mean, std, patch, clean_time, seed, backend):
+    options = {"patch_size": patch, "clean_time": clean_time, "seed": seed, "backend": backend}
+    return (
+        ref2va.normalize_pixels(pixels, mean, std, backend=backend),
+        ref2va.visual_anchor([x], mean, std, **options),
+    )
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("form", [np.array, torch.tensor])
+def test_numbers_from_numpy_and_torch_act_as_pythons(device, backend, form, compiled):
+    torch.compiler.reset()
+    call = torch.compile(with_numbers, backend="eager") if compiled else with_numbers
+    tensors = BYTES.to(device), randn(1, 6, 1, 2, 4).to(device)
+    for seed in (7, 2**40 + 8):
+        numbers = [0.5, 0.25, seed % 2 / 8], [1.0, 2.0, 4.0], [1, 1, 2], 0.5, seed
+        expected = with_numbers(*tensors, *numbers, backend)
+        assert_same(call(*tensors, *(form(x)[()] for x in numbers), backend), expected)
+    with pytest.raises(ValueError, match="each of latents_std must be from"):
+        (torch.compile(ref2va.audio_anchor, backend="eager") if compiled else ref2va.audio_anchor)(
+            [SOUND.to(device)], form([0.0] * 24), form([0.0] * 24), backend=backend
+        )
+
+
+def test_an_array_of_integers_is_taken_as_a_list_is():
+    anchor = ref2va.audio_anchor([torch.full((2, 1, 1), 5.0)], np.array([1]), np.array([2]))
+    assert anchor.tolist() == [[2.0], [2.0]]
 
 
 def test_nothing_gives_empty_results(device, backend):
@@ -213,6 +262,7 @@ BAD = {
         ("patch_size", (1, 0, 2), ValueError, "patch_size must be from 1 to 64, got 0"),
         ("patch_size", (2, 2, 2), ValueError, r"patch \(2, 2, 2\) does not divide"),
         ("clean_time", 999, ValueError, r"clean_time must be a fraction in \[0, 1\]"),
+        ("seed", np.uint64(2**63), ValueError, "seed must be from 0 to"),
         ("seed", None, TypeError, "seed must be an integer"),
     ],
     "audio_anchor": [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from fractions import Fraction
 from itertools import islice
 from types import SimpleNamespace
 
@@ -11,14 +12,17 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from diffusers.modular_pipelines.minimax_h3.before_encoder import MiniMaxH3Ref2VASetupStep
 from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from tests.helpers import assert_same, randn
 from tokensieve.perf import data
 from tokensieve.perf.suites.ref2va import statistics
 from tokensieve.perf.suites.ref2va.parity import require_anchor
-from tokensieve.ref2va import IMAGENET_MEAN, IMAGENET_STD, Lazy, Reference, encode
+from tokensieve.ref2va import IMAGENET_MEAN, IMAGENET_STD, Lazy, Reference, encode, trim_num_frames
 from tokensieve.reference.ref2va import patchify
 
 PIXELS, SOUND = torch.zeros(1, 32, 32, 3, dtype=torch.uint8), randn(2, 1700) / 10
@@ -98,6 +102,56 @@ def test_real_media_agree_with_diffusers(device, backend):
     ]
     expected = torch.cat([(channel.T.cpu() - mean) / std for mode in modes for channel in mode])
     assert_same([result.audio_anchor], [expected])
+
+
+def numbered(count):
+    return np.arange(count, dtype=np.uint8).repeat(12).reshape(count, 2, 2, 3)
+
+
+def frames_seen(reference):
+    """What the text encoder is given, and the numbers of the frames that reach the VAE."""
+    seen = []
+
+    def text(caption, references):
+        seen.extend(references)
+        return text_encoder(caption, references)
+
+    def vae(pixels):
+        levels = 255 * (pixels[0, 0, :, 0, 0] * IMAGENET_STD[0] + IMAGENET_MEAN[0])
+        seen.append(levels.round().tolist())
+        return SimpleNamespace(latent_dist=SimpleNamespace(parameters=torch.zeros(1, 48, 1, 2, 2)))
+
+    recorder = SimpleNamespace(encode=vae, latents_mean=None, latents_std=None)
+    run([reference], text_encoder=text, video_vae=recorder)
+    return seen
+
+
+@settings(max_examples=30)
+@given(
+    st.integers(5, 255),
+    st.sampled_from([8, 12, 16, 24, 25, 30, 48, 60, 120, 240, 24_000 / 1001]) | st.floats(5, 240),
+)
+@example(120, 60)
+def test_a_video_is_resampled_as_diffusers_does(count, fps):
+    frames = numbered(count)
+    right = MiniMaxH3Ref2VASetupStep._normalize_video_condition(frames, fps, 10_000, 2, 2, 4, 24.0)
+    for_text, for_vae = frames_seen(Reference("video", frames, fps=fps))
+    np.testing.assert_array_equal(for_text.frames, right, strict=True)
+    assert for_text.fps == 24
+    assert for_vae == right[: trim_num_frames(len(right)), 0, 0, 0].tolist()
+
+
+@pytest.mark.parametrize("form", [int, Fraction, np.uint8, np.float32, np.array, torch.tensor])
+def test_two_seconds_at_60_fps_stay_two_seconds(device, form):
+    frames = torch.from_numpy(numbered(120)).to(device)
+    for_text, for_vae = frames_seen(Reference("video", frames, fps=form(60)))
+    assert (len(for_text.frames), len(for_vae), for_vae[:5]) == (48, 39, [1, 3, 6, 8, 11])
+
+
+def test_only_a_video_at_another_rate_is_replaced():
+    video, image = Reference("video", numbered(120)), Reference("image", numbered(1), fps=60)
+    assert frames_seen(video) == [video, list(range(107))]
+    assert frames_seen(image) == [image, [0]]
 
 
 def test_a_caption_alone_loads_no_vae():
@@ -183,6 +237,15 @@ def changed(reference, **fields):
         (changed(AUDIO, waveform=None), ValueError, r"reference 1 \(audio\) is missing its wave"),
         (changed(AUDIO, sample_rate=44_100), ValueError, "of reference 1 .* 32000, got 44100"),
         (changed(VIDEO, waveform=SOUND, sample_rate=None), ValueError, "reference 1 .* got None"),
+        (changed(VIDEO, fps=0), ValueError, "fps of reference 1 .* from 0.01 to 100000, got 0"),
+        (changed(VIDEO, fps=np.nan), ValueError, "fps of reference 1 .* got nan"),
+        (changed(VIDEO, fps=None), TypeError, "fps of reference 1 .* must be a number, got None"),
+        (changed(VIDEO, fps=1000), ValueError, "reference 1 .* 1/48 s, got 5 frames at 1000 fps"),
+        (
+            changed(VIDEO, frames=PIXELS.expand(1000, -1, -1, -1), fps=0.01),
+            ValueError,
+            "reference 1 .* at 24 fps may hold",
+        ),
         (changed(AUDIO, waveform=SOUND[:1]), ValueError, "reference 1 .* must be stereo"),
         (changed(AUDIO, waveform=SOUND.T), ValueError, r"reference 1 .* got \[1700, 2\]"),
         (changed(AUDIO, waveform=SOUND.short()), TypeError, "reference 1 .* got torch.int16"),

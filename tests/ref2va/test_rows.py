@@ -1,5 +1,6 @@
 """A `Conditioning` through FastVideo's Parquet columns."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -68,6 +69,14 @@ def test_the_columns_hold_what_fastvideo_reads():
     assert (row["ref_visual_anchor_shape"], row["ref_audio_anchor_shape"]) == ([6, 96], [8, 32])
     values = torch.frombuffer(bytearray(row["ref_visual_anchor_bytes"]), dtype=torch.float32)
     assert_same([values], [FULL.visual_anchor.flatten()])
+
+
+@pytest.mark.parametrize("form", [np.uint8, torch.tensor])
+def test_sizes_from_numpy_and_torch_become_pythons(form):
+    info = ReferenceInfo("video", form(1) > 0, *map(form, (4, 16, 16, 1)))  # 256 rows wrap a byte.
+    tensors = FULL.text_embedding, FULL.text_token_tags, randn(256, 96), randn(2, 32)
+    (entry,) = Conditioning(*tensors, (info,)).to_row()["references"]
+    assert repr(list(entry.values())) == "['video', True, 4, 16, 16, 1]"
 
 
 def with_reference(**fields):

@@ -1,5 +1,6 @@
 """From the VAEs' outputs to the two anchors."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ PATCH_SIZE = (1, 2, 2)
 MAX_WIDTH = 65_535  # Each strip of a row may take a program.
 MAX_POSITIONS = 2**30  # They are numbered in 32 bits; element offsets have 64.
 
-Statistics = Tensor | Sequence[float]
+Statistics = Tensor | np.ndarray[Any, Any] | Sequence[float]
 
 
 def visual_anchor(
@@ -43,7 +44,7 @@ def visual_anchor(
 
     Args:
         moments: For each image or video, the VAE's `[1, 2C, T, H, W]`: means, then log-variances.
-        latents_mean: `[C]`, as numbers or as a tensor on the CPU or on the moments' device.
+        latents_mean: `[C]`, as numbers, an array, or a tensor on the CPU or the moments' device.
         latents_std: Likewise.
         patch_size: (pt, ph, pw), which must divide (T, H, W).
         clean_time: t in t·rows + (1 − t)·noise. At 1 the rows are clean.
@@ -58,9 +59,10 @@ def visual_anchor(
         torch.Size([36, 96])
     """
     mean, std = _statistics("moments", moments, latents_mean, latents_std, backend)
-    if not isinstance(patch_size, tuple | list) or len(patch_size) != 3:
+    sizes = _validate.sequence("patch_size", patch_size, "three integers (pt, ph, pw)")
+    if len(sizes) != 3:
         raise TypeError(f"patch_size must be three integers (pt, ph, pw), got {patch_size!r}")
-    patch = [_validate.integer("each entry of patch_size", size, 1, 64) for size in patch_size]
+    patch = [_validate.integer("each entry of patch_size", size, 1, 64) for size in sizes]
     _validate.integer("the width of a row", mean.shape[0] * math.prod(patch), 1, MAX_WIDTH)
     clean_time = _validate.fraction("clean_time", clean_time, closed=True)
     seed = _validate.integer("seed", seed, 0, 2**63 - 1)
@@ -84,7 +86,7 @@ def audio_anchor(
 
     Args:
         latents: For each reference with sound, the audio VAE's posterior mode, `[2, C, L]`.
-        latents_mean: `[C]`, as numbers or as a tensor on the CPU or on the latents' device.
+        latents_mean: `[C]`, as numbers, an array, or a tensor on the CPU or the latents' device.
         latents_std: Likewise.
 
     Returns:
@@ -155,7 +157,7 @@ def _vector(
     name: str, values: Statistics, devices: list[torch.device], positive: bool = False
 ) -> Tensor:
     if isinstance(values, np.ndarray):
-        values = torch.tensor(values, device="cpu")
+        values = torch.from_numpy(values.astype(np.float64))
     if not isinstance(values, Tensor):
         numbers = _validate.statistics(name, values, positive=positive)
         return torch.tensor(numbers, dtype=torch.float32, device="cpu")
@@ -167,7 +169,16 @@ def _vector(
     return _ops.detached(values).flatten()
 
 
+@functools.lru_cache(maxsize=16)
+def _check_values(name: str, values: tuple[float, ...]) -> None:
+    _validate.statistics(name, values, positive=name == "latents_std")
+
+
 def _with_statistics(sources: list[Tensor], mean: Tensor, std: Tensor) -> tuple[Any, ...]:
+    # Here, inside the op, a compiled call has the values too. Those on a GPU would take a sync.
+    for name, vector in (("latents_mean", mean), ("latents_std", std)):
+        if vector.is_cpu:
+            _check_values(name, tuple(vector.tolist()))
     return sources, *(_noise.on_device(vector, sources[0].device) for vector in (mean, std))
 
 

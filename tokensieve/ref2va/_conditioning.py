@@ -58,8 +58,8 @@ class Conditioning:
     def __post_init__(self) -> None:
         check_text(self.text_embedding, self.text_token_tags)
         check_mix([info.media_type for info in self.references])
-        for index, info in enumerate(self.references):
-            _check_info(name_of(index, info.media_type), info)
+        infos = [_checked(name_of(i, x.media_type), x) for i, x in enumerate(self.references)]
+        object.__setattr__(self, "references", tuple(infos))
         visual_rows = [info.visual_rows for info in self.references]
         _check_anchor("visual_anchor", self.visual_anchor, visual_rows, VISUAL_WIDTH)
         audio_rows = [info.audio_rows for info in self.references]
@@ -97,9 +97,7 @@ class Conditioning:
 
 def as_tags(tags: Any) -> Tensor:
     """A tensor, array or list of integers, as int64 on the CPU."""
-    listed = tags.tolist() if hasattr(tags, "tolist") else tags
-    if not isinstance(listed, list | tuple):
-        raise TypeError(f"text_token_tags must be a tensor or a list, got {type(tags).__name__}")
+    listed = _validate.sequence("text_token_tags", tags, "a tensor or a list")
     checked = [
         _validate.integer(f"text_token_tags[{i}]", tag, 0, 1) for i, tag in enumerate(listed)
     ]
@@ -120,22 +118,25 @@ def check_text(embedding: Tensor, tags: Tensor) -> None:
         )
 
 
-def _check_info(name: str, info: ReferenceInfo) -> None:
-    _validate.flag(f"has_audio of {name}", info.has_audio)
-    if info.media_type != "video" and info.has_audio != (info.media_type == "audio"):
-        raise ValueError(f"has_audio of {name} cannot be {info.has_audio}")
+def _checked(name: str, info: ReferenceInfo) -> ReferenceInfo:
+    """With Python's numbers, which do not wrap and which any writer of a row takes."""
+    has_audio = _validate.flag(f"has_audio of {name}", info.has_audio)
+    if info.media_type != "video" and has_audio != (info.media_type == "audio"):
+        raise ValueError(f"has_audio of {name} cannot be {has_audio}")
     visual = info.media_type != "audio"
     sizes = ("num_latent_frames", "latent_height", "latent_width")
-    fields = dict.fromkeys(sizes, visual) | {"num_audio_latents": info.has_audio}
-    for field, applies in fields.items():
-        _validate.integer(
-            f"{field} of {name}", getattr(info, field), *((1,) if applies else (0, 0))
-        )
+    fields = dict.fromkeys(sizes, visual) | {"num_audio_latents": has_audio}
+    numbers = [
+        _validate.integer(f"{field} of {name}", getattr(info, field), *((1,) if used else (0, 0)))
+        for field, used in fields.items()
+    ]
+    info = ReferenceInfo(info.media_type, has_audio, *numbers)
     if info.latent_height % 2 or info.latent_width % 2:
         raise ValueError(
             f"the patch (1, 2, 2) does not divide the latent of {name}, "
             f"whose (T, H, W) is {tuple(getattr(info, size) for size in sizes)}"
         )
+    return info
 
 
 def _check_anchor(name: str, anchor: Tensor, rows: list[int], width: int) -> None:

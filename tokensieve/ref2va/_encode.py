@@ -1,10 +1,12 @@
 """A caption and its references, through the caller's encoders, to a `Conditioning`."""
 
 import gc
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +53,7 @@ def encode(
         caption: The prompt.
         references: In order: at most 9 images, 3 videos and 3 sounds, and from 0 to 12 in all.
         text_encoder: `(caption, references)` -> hidden states `[length, 5120]` and their tags.
+            It gets the videos at 24 fps.
         video_vae: Such as diffusers' `AutoencoderKLMiniMaxH3`. Any of the three may be `Lazy`.
         audio_vae: Such as `AutoencoderKLMiniMaxH3Audio`. A VAE that is not needed may be None.
 
@@ -68,7 +71,7 @@ def encode(
         raise TypeError(f"caption must be a string, got {type(caption).__name__}")
     if not (isinstance(text_encoder, Lazy) or callable(text_encoder)):
         raise TypeError(f"text_encoder must be callable or Lazy, got {type(text_encoder).__name__}")
-    media = prepare(references)
+    references, media = prepare(references)
     seen = [each for each in media if each.frames is not None]
     heard = [each for each in media if each.waveform is not None]
     for name, vae, users in (("video_vae", video_vae, seen), ("audio_vae", audio_vae, heard)):
@@ -178,7 +181,7 @@ def _statistics(name: str, vae: Any, channels: int) -> tuple[Any, Any]:
     if mean is ... or std is ...:
         raise TypeError(f"{name}, or its config, must have latents_mean and latents_std")
     mean, std = [0.0] * channels if mean is None else mean, [1.0] * channels if std is None else std
-    if (found := torch.as_tensor(mean).numel()) != channels:
+    if (found := math.prod(np.shape(mean))) != channels:
         raise ValueError(f"the latents_mean of {name} must have {channels} entries, got {found}")
     return mean, std
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +13,8 @@ from tokensieve import _validate
 from tokensieve.ref2va._pixels import check_frames, trim_num_frames
 
 SAMPLE_RATE = 32_000
+FPS = 24
+FPS_RANGE = (0.01, 100_000)
 MOST = {"image": 9, "video": 3, "audio": 3}
 MOST_IN_ALL = 12
 
@@ -31,6 +33,8 @@ class Reference:
     """Floats `[2, samples]`, as a tensor or an array."""
     sample_rate: int = SAMPLE_RATE
     """The waveform's. Any other than 32,000 is refused."""
+    fps: float = FPS
+    """A video's frames a second. Frames are dropped or repeated to make the model's 24."""
 
 
 class Media(NamedTuple):
@@ -64,7 +68,8 @@ def check_mix(media_types: Sequence[object]) -> None:
         raise ValueError(f"{name_of(0, 'audio')} needs an image or a video beside it")
 
 
-def prepare(references: Sequence[Reference]) -> list[Media]:
+def prepare(references: Sequence[Reference]) -> tuple[Sequence[Reference], list[Media]]:
+    """The references at the model's frame rate, for the text encoder, and their tensors."""
     if not isinstance(references, list | tuple):
         raise TypeError(f"references must be a list of Reference, got {type(references).__name__}")
     for index, reference in enumerate(references):
@@ -73,8 +78,31 @@ def prepare(references: Sequence[Reference]) -> list[Media]:
                 f"reference {index} must be a Reference, got {type(reference).__name__}"
             )
     check_mix([reference.media_type for reference in references])
-    named = [(name_of(i, each.media_type), each) for i, each in enumerate(references)]
-    return [Media(name, x.media_type, _frames(name, x), _waveform(name, x)) for name, x in named]
+    resampled, media = [], []
+    for index, given in enumerate(references):
+        name = name_of(index, given.media_type)
+        reference, frames = given, _frames(name, given)
+        if frames is not None and given.media_type == "video":
+            fps = _validate.number(f"the fps of {name}", given.fps, *FPS_RANGE)
+            if fps != FPS:
+                reference = replace(given, frames=given.frames[_shown(name, frames, fps)], fps=FPS)
+                frames = _as_tensor(reference.frames)
+            frames = frames[: trim_num_frames(len(frames))]
+        resampled.append(reference)
+        media.append(Media(name, given.media_type, frames, _waveform(name, given)))
+    return references if resampled == list(references) else resampled, media
+
+
+def _shown(name: str, frames: Tensor, fps: float) -> list[int]:
+    """The frame for each of the model's ticks: the last whose start rounds to it or before it."""
+    starts = np.floor(np.arange(len(frames) + 1) * (FPS / fps) + 0.5)
+    if (ticks := int(starts[-1])) == 0:
+        raise ValueError(
+            f"{name} must last at least 1/{2 * FPS} s, got {len(frames)} frames at {fps:g} fps"
+        )
+    check_frames(f"the frames of {name} at {FPS} fps", frames[:1].expand(ticks, -1, -1, -1))
+    shown: list[int] = (starts.searchsorted(np.arange(ticks), side="right") - 1).tolist()
+    return shown
 
 
 def _frames(name: str, reference: Reference) -> Tensor | None:
@@ -89,7 +117,7 @@ def _frames(name: str, reference: Reference) -> Tensor | None:
         if frames.mode.startswith(("I", "F")):  # Converting would clip them at 255.
             raise TypeError(f"{name} must have 8 bits a channel, got PIL's mode {frames.mode}")
         frames = np.array(frames.convert("RGB"))
-    tensor = _as_tensor(frames)
+    tensor: Tensor = _as_tensor(frames)
     if kind == "image" and isinstance(tensor, Tensor) and tensor.ndim == 3:
         tensor = tensor[None]
     check_frames(f"the frames of {name}", tensor)
@@ -97,8 +125,7 @@ def _frames(name: str, reference: Reference) -> Tensor | None:
         raise ValueError(f"{name} is missing its pixels: its frames are {list(tensor.shape)}")
     if kind == "image" and len(tensor) > 1:
         raise ValueError(f"{name} must have one frame, got {len(tensor)}")
-    trimmed: Tensor = tensor[: trim_num_frames(len(tensor))]
-    return trimmed
+    return tensor
 
 
 def _waveform(name: str, reference: Reference) -> Tensor | None:
