@@ -58,7 +58,7 @@ def read(path: Path, count: int) -> Clip:
     if broken:
         say(f"Warning: {path} has broken frames, so neighbours stand in ({min(broken.values())})")
     frames = [frame.resize(clip.frames[0].size) for frame in clip.frames]
-    return Clip(frames, clip.times, clip.seconds + held)
+    return Clip(frames, clip.times, clip.seconds + held)  # Both stop at the last frame's start.
 
 
 @contextmanager
@@ -165,6 +165,8 @@ def _by_pillow(path: Path, count: int) -> Clip:
             times.append(times[-1] + (frame.info["duration"] or 100) / 1000)  # As browsers do.
         wanted = _spread(times[:-1], count)
         frames = [_colour.to_srgb(ImageSequence.Iterator(image)[index]) for index in wanted]
+    for frame in frames:
+        frame.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
     return Clip(frames, [times[index] for index in wanted], times[-1])
 
 
