@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, tunable
 from tokensieve.kernels import _rounds
-from tokensieve.kernels._primitives import cdiv, compact, load_keys, select_smallest
+from tokensieve.kernels._primitives import Constant, cdiv, compact, load_keys, select_smallest
 from tokensieve.kernels.cdpruner._matrix import Source, entries
 from tokensieve.kernels.cdpruner._problems import WIDTH_STEP, Problem, Problems, locate
 from tokensieve.kernels.cdpruner._state import (
@@ -28,6 +28,9 @@ from tokensieve.kernels.cdpruner._state import (
     own_queue,
 )
 
+LIFT = Constant(12)  # Times 2¹², the low half of a small entry stays out of float16's subnormals.
+SPENT_ENTRY = Constant(2.0**13)  # A token with a larger one is spent, and must not overflow.
+
 
 class History(NamedTuple):
     """What the picks so far leave for later rounds. In a kernel these are pointers."""
@@ -37,7 +40,9 @@ class History(NamedTuple):
     inverse_pivots: tl.tensor
     """Per pick, 1 / its gain, or 0 if it was spent."""
     rows: tl.tensor
-    """Per token, its entry in each pick's row of the Schur complement: `[n, width]` a problem."""
+    """Per token, its row of the Cholesky factor, times its `_scale`. An entry is the sum of a high
+    and a low float16, which tensor cores read as they are. A problem has
+    `[n, width / BLOCK_T, 2, BLOCK_T]`, and a block in use holds 0 past the picks."""
     spans: tl.tensor
     """Per problem, the first pick of the latest block and the end of that block."""
     transforms: tl.tensor
@@ -54,7 +59,7 @@ def greedy_config(gpu: Gpu, dtype: torch.dtype, longest: int) -> Config:
         "CANDIDATES": 64,
         "PICKS": 32,
         "BLOCK_N": 64,
-        "BLOCK_T": 32 if gpu.shared_bytes >= 200 * 1024 else 16,  # Older dots take more registers.
+        "BLOCK_T": 64 if gpu.shared_bytes >= 200 * 1024 else 32,  # Older dots take more registers.
         "BLOCK_KEYS": 1024 if longest <= 1024 else 4096,
         "num_warps": 4,
         "num_stages": 3 if gpu.shared_bytes >= 96 * 1024 else 2,
@@ -76,7 +81,7 @@ def pick_greedily(
     history = History(
         order,
         inverse_pivots=torch.empty_like(order, dtype=torch.float32),
-        rows=state.gains.new_empty(problems.entries),
+        rows=state.gains.new_empty(2 * problems.entries, dtype=torch.float16),
         spans=state.keys.new_empty((problems.total, 2)),
         transforms=state.gains.new_empty((problems.total, picks, picks)),
         candidates=state.keys.new_empty((problems.total, config["CANDIDATES"])),
@@ -113,14 +118,14 @@ def _greedy_kernel(
     has a pick, so there are at most `keep` rounds.
     """
     tl.static_assert(ALIGNMENT % BLOCK_N == 0 and ALIGNMENT % CANDIDATES == 0)
-    tl.static_assert(WIDTH_STEP % BLOCK_T == 0)
+    tl.static_assert(WIDTH_STEP % BLOCK_T == 0 and PICKS <= BLOCK_T)
     index = tl.program_id(0).to(tl.int64)
     problem = locate(tl.program_id(0), table_ptr, n, keep, parts)
     queue_ptr = own_queue(state)
     history = History(
         history.order + problem.out,
         history.inverse_pivots + problem.out,
-        history.rows + problem.entry,
+        history.rows + 2 * problem.entry,
         history.spans + index * 2,
         history.transforms + index * (PICKS * PICKS),
         history.candidates + index * CANDIDATES,
@@ -178,7 +183,8 @@ def _plan(
     token = tl.load(history.candidates + lane)
     keys, gains, diagonal = load_tokens(state, token)
     handicap = None if state.handicap is None else tl.load(state.handicap + own(state, token))
-    schur = _schur(source, history, problem, token, token, done, D, PRECISION, BLOCK_T)
+    schur = entries(source, problem, token, token, D, PRECISION)
+    schur = _schur(schur, history, problem, token, diagonal, token, diagonal, done, BLOCK_T)
 
     # Candidates are in the order of their indices, so a lane number settles a tie.
     ranks = (keys.to(tl.int64) << 32) + lane
@@ -227,54 +233,94 @@ def _update(
     first, done = tl.load(history.spans), tl.load(history.spans + 1)
     slot = tl.arange(0, PICKS)
     used = first + slot < done
-    picks = tl.load(history.order + first + slot, used, problem.shift + problem.n) - problem.shift
-    inverse = tl.load(history.inverse_pivots + first + slot, mask=used, other=0.0)
+    # A spare slot repeats the block's first pick, whose row no other tile is writing.
+    picks = tl.load(history.order + first + tl.where(used, slot, 0)) - problem.shift
+    keys, gains, diagonal = load_tokens(state, token)
+    of_picks = tl.load(state.diagonal + own(state, picks))
+    rows = entries(source, problem, token, picks, D, PRECISION)
+    rows = _schur(rows, history, problem, token, diagonal, picks, of_picks, first, BLOCK_T)
+    rows = tl.where(used[None, :], rows, 0.0)
+
     transform = tl.load(history.transforms + slot[None, :] * PICKS + slot[:, None])
     transform = tl.where(used[None, :] & (slot[:, None] <= slot[None, :]), transform, 0.0)
-    keys, gains, diagonal = load_tokens(state, token)
-    handicap = None if state.handicap is None else tl.load(state.handicap + own(state, token))
-
-    rows = _schur(source, history, problem, token, picks, first, D, PRECISION, BLOCK_T)
     rows = tl.dot(rows, transform, input_precision=PRECISION)
+    inverse = tl.load(history.inverse_pivots + first + slot, mask=used, other=0.0)
     gains -= tl.sum(rows * (rows * inverse[None, :]), 1)
+    handicap = None if state.handicap is None else tl.load(state.handicap + own(state, token))
     keys = tl.maximum(keys, key_of(gains, diagonal, handicap))
-
-    rows_ptr = history.rows + token.to(tl.int64)[:, None] * problem.width + first + slot[None, :]
-    # Other tiles are reading the picks' own entries, and no later round needs more of them.
-    tl.store(rows_ptr, rows, mask=(keys != PICKED_KEY)[:, None] & used[None, :])
     tl.store(state.gains + own(state, token), gains)
     tl.store(state.keys + own(state, token), keys)
+
+    factor = rows * tl.sqrt_rn(inverse)[None, :] * _scale(diagonal, 1)[:, None]
+    # Other tiles are reading the picks' own rows, and no later round needs more of them.
+    _remember(history, problem, token, keys != PICKED_KEY, factor, first, done, BLOCK_T)
     return done
 
 
 @triton.jit
+def _scale(diagonal: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
+    """A power of two that brings √diagonal to at most 2^`LIFT`, or its inverse. Both are exact."""
+    exponent = ((diagonal.to(tl.int32, bitcast=True) >> 23) - 125) >> 1
+    return (((-exponent + LIFT) * POWER + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _rows_of(history: History, problem: Problem, token: tl.tensor) -> tl.tensor:
+    return history.rows + token.to(tl.int64)[:, None] * (2 * problem.width)
+
+
+@triton.jit
+def _remember(
+    history: History,
+    problem: Problem,
+    token: tl.tensor,
+    wanted: tl.tensor,
+    factor: tl.tensor,
+    first: tl.tensor,
+    done: tl.tensor,
+    BLOCK_T: tl.constexpr,
+) -> None:
+    """Store the tokens' entries for picks `[first, done)`."""
+    rows_ptr, fresh = _rows_of(history, problem, token), tl.cdiv(first, BLOCK_T) * BLOCK_T
+    if fresh < done:
+        tl.store(rows_ptr + 2 * fresh + tl.arange(0, 2 * BLOCK_T)[None, :], 0.0, wanted[:, None])
+    tl.debug_barrier()  # The entries replace zeros that other threads have just stored, or read.
+    factor = tl.where(tl.abs(factor) <= SPENT_ENTRY, factor, 0.0)
+    high = factor.to(tl.float16)
+    pick = first + tl.arange(0, factor.shape[1])[None, :]
+    rows_ptr += pick + pick // BLOCK_T * BLOCK_T
+    tl.store(rows_ptr, high, wanted[:, None] & (pick < done))
+    tl.store(rows_ptr + BLOCK_T, factor - high.to(tl.float32), wanted[:, None] & (pick < done))
+
+
+@triton.jit
 def _schur(
-    source: Source,
+    tile: tl.tensor,
     history: History,
     problem: Problem,
     i: tl.tensor,
+    i_diagonal: tl.tensor,
     j: tl.tensor,
+    j_diagonal: tl.tensor,
     done: tl.tensor,
-    D: tl.constexpr,
-    PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> tl.tensor:
-    """The tile [i, j] of the Schur complement after `done` picks: K − Σ rowᵢ·rowⱼ / pivot.
+    """From K's tile [i, j] to the Schur complement's after `done` picks: K − rowᵢ·rowⱼ.
 
-    A mask that ends within a row would make the loads narrow. So the last block is read whole,
-    and what lies past `done` is discarded. Each dot starts from zero, as in `entries`.
+    The loads have no mask and go straight into the dots, so they are pipelined; padding reads the
+    last token's row. A low half times a low half is below float32's precision. Each block's dots
+    start from zero, as in `entries`.
     """
-    tile = entries(source, problem, i, j, D, PRECISION)
-    left_ptr = history.rows + i.to(tl.int64)[:, None] * problem.width
-    right_ptr = history.rows + j.to(tl.int64)[:, None] * problem.width
-    for start in range(0, done, BLOCK_T):
-        pick = start + tl.arange(0, BLOCK_T)[None, :]
-        left = tl.load(left_ptr + pick, mask=(i < problem.n)[:, None], other=0.0)
-        right = tl.load(right_ptr + pick, mask=(j < problem.n)[:, None], other=0.0)
-        right *= tl.load(history.inverse_pivots + pick, mask=pick < done, other=0.0)
-        left, right = tl.where(pick < done, left, 0.0), tl.where(pick < done, right, 0.0)
-        tile -= tl.dot(left, tl.trans(right), input_precision=PRECISION)
-    return tile
+    pick = tl.arange(0, BLOCK_T)[None, :]
+    left_ptr = _rows_of(history, problem, tl.minimum(i, problem.n - 1)) + pick
+    right_ptr = _rows_of(history, problem, tl.minimum(j, problem.n - 1)) + pick
+    tile = tile * _scale(i_diagonal, 1)[:, None] * _scale(j_diagonal, 1)[None, :]
+    for start in range(0, 2 * done, 2 * BLOCK_T):
+        left, left_low = tl.load(left_ptr + start), tl.load(left_ptr + start + BLOCK_T)
+        right = tl.trans(tl.load(right_ptr + start))
+        right_low = tl.trans(tl.load(right_ptr + start + BLOCK_T))
+        tile -= tl.dot(left, right, tl.dot(left_low, right, tl.dot(left, right_low)))
+    return tile * _scale(i_diagonal, -1)[:, None] * _scale(j_diagonal, -1)[None, :]
 
 
 @triton.jit

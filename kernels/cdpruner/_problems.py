@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokensieve.kernels._primitives import Constant, cdiv
 
-WIDTH_STEP = Constant(32)
+WIDTH_STEP = Constant(64)
 
 
 class Problems(NamedTuple):

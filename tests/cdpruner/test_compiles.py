@@ -45,7 +45,8 @@ def test_production_shapes(compiler, target, tensor_cores, name):
     assert len(record.launches) == (4 if name == "not stored" else 5)
     assert record.torch_ops == []
     assert [launch.kernel for launch in record.launches[:-1] if launch.spilled] == []
-    assert record.launches[-1].spilled <= 128  # Addresses hoisted out of the loop over rounds.
+    # Older dots take more registers, and addresses are hoisted out of the loop over rounds.
+    assert record.launches[-1].spilled <= (0 if target == "sm_90" else 128)
     for launch in record.launches[3:]:
         assert tensor_cores in launch.assembly
         assert "cp.async.cg.shared.global" in launch.assembly

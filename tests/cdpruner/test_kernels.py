@@ -63,6 +63,31 @@ def test_real_tokens_in_tiny_blocks(device, dtype, stored):
         verify(tokens[None], text, 35, backend="triton")
 
 
+@pytest.mark.parametrize("flavour", ["duplicates", "low rank", "six orders"])
+def test_the_float16_history_is_as_precise_as_float32(device, flavour):
+    """Each gain is judged on its own scale, so that small entries cannot hide behind large ones."""
+    rows = randn(60, 24 if flavour == "low rank" else 64).double()
+    rows = rows[:30].repeat(2, 1) if flavour == "duplicates" else rows
+    rows = rows / rows.norm(dim=1, keepdim=True)
+    rows *= torch.logspace(0, -6 if flavour == "six orders" else -0.3, 30).repeat(2)[:, None]
+    if flavour != "duplicates":
+        rows[30:] *= 0.99
+    kernel = (rows @ rows.T).float()
+    with tiny_blocks():
+        picks = cdpruner.greedy_map(kernel.to(device), 56, backend="triton")
+    assert_same([picks], [cdpruner.greedy_map(kernel.double(), 56, backend="reference")])
+
+
+@pytest.mark.parametrize("scale", [2.0**-100, 2.0**-15, 2.0**17, 2.0**100])
+def test_the_history_holds_a_kernel_of_any_scale(device, scale):
+    rows = randn(40, 40).to(device)
+    with tiny_blocks():
+        plain, scaled = (
+            cdpruner.greedy_map(rows @ rows.T * x, 36, backend="triton") for x in (1, scale)
+        )
+    assert_same([scaled], [plain])
+
+
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.integers(0, 23), st.integers(0, 2)), min_size=1, max_size=60))
 def test_ties_across_the_bound_go_to_the_lowest_index(device, tokens):
