@@ -6,6 +6,8 @@
 | `_similarity` | norms with partial centres; centres; scores | twice |
 | `_picks` | budgets with each frame's picks; the reconcile to K | never |
 
+A long video takes four more launches to reconcile.
+
 The functions match those of `tokensieve.reference.vidcom2`, and assume valid, non-empty input.
 """
 

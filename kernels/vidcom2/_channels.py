@@ -71,7 +71,7 @@ def choose_channels(gpu: Gpu, tokens: Tensor, count: int, indices: Tensor | None
     _moments_kernel[(splits * blocks,)](
         *video, moments, spoiled, broken, ticket,
         D=channels, BLOCK_N=config["BLOCK_N"], BLOCK_D=config["BLOCK_D"], STAGES=config["STAGES"],
-        num_warps=config["num_warps"],
+        num_warps=config["num_warps"], enable_fp_fusion=may_fuse(tokens),
     )  # fmt: skip
 
     config = variance_config(gpu, tokens.dtype, channels)
@@ -80,8 +80,18 @@ def choose_channels(gpu: Gpu, tokens: Tensor, count: int, indices: Tensor | None
     _variance_kernel[(cdiv(channels, config["BLOCK_D"]),)](
         *video, moments, spoiled, broken, ticket, keys, chosen, indices, count,
         D=channels, BLOCKS=blocks, BLOCKS_PADDED=bucket(blocks), **config,
+        enable_fp_fusion=False,  # As for `may_fuse`: a thread here holds one row.
     )  # fmt: skip
     return chosen
+
+
+def may_fuse(tokens: Tensor) -> bool:
+    """Whether each thread adds up several squares of its own before it meets the others.
+
+    A lone square would be fused into the sum across threads, unrounded in its own thread and
+    rounded in the others, and the threads' copies of that sum would differ.
+    """
+    return tokens.shape[-1] > 64 and tokens.stride(-1) == 1 != tokens.stride(-2)
 
 
 def mark_channels(gpu: Gpu, tokens: Tensor, indices: Tensor) -> Tensor:

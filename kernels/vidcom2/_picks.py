@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, tunable
+from tokensieve.kernels import _selection
 from tokensieve.kernels._primitives import (
     Constant,
     apply_cut,
@@ -50,14 +51,20 @@ def pick_tokens(
     keep = max(frames, min(total, int(total * (1.0 - q))))
 
     tiered = torch.empty_like(keys)
+    totals = _selection.new_totals(keys) if _selection.is_worthwhile(total) else None
     _tiers_kernel[(frames,)](
-        keys, tile_sums, per_frame, tile_sums.shape[1], 1.0 - q, tiered,
+        keys, tile_sums, per_frame, tile_sums.shape[1], 1.0 - q, tiered, totals,
         **tiers_config(gpu, keys.dtype, per_frame),
     )  # fmt: skip
 
     mask = torch.empty_like(keys, dtype=torch.bool)
     indices = keys.new_empty(keep, dtype=torch.int64)
     frame_counts = keys.new_empty(frames, dtype=torch.int64)
+    if totals is not None:
+        _selection.write_smallest(tiered, keep, KEY_BITS.value + 2, totals, mask, indices)
+        _frame_counts_kernel[(frames,)](mask, per_frame, frame_counts, BLOCK_P=1024)
+        return mask, indices, frame_counts
+
     config = reconcile_config(gpu, keys.dtype, total)
     per_program = cdiv(frames, config["programs"])
     _reconcile_kernel[(cdiv(frames, per_program),)](
@@ -125,11 +132,15 @@ def _tiers_kernel(
     tiles: tl.tensor,
     retention: tl.float64,
     tiered_ptr: tl.tensor,
+    totals_ptr: tl.tensor | None,
     BLOCK_T: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> None:
     """One program owns a frame: it finds the budget, and writes the keys with their tiers."""
+    if totals_ptr is not None:  # noqa: SIM102 (a compile-time test, then a run-time one)
+        if tl.program_id(0) == 0:
+            _selection.reset(totals_ptr)
     keys_ptr += tl.program_id(0) * per_frame
     tiered_ptr += tl.program_id(0) * per_frame
     lanes = tl.arange(0, BLOCK_P)
@@ -171,8 +182,8 @@ def _reconcile_kernel(
 ) -> None:
     """One program owns a run of frames, and writes their part of the three outputs.
 
-    Every program finds the same cut among all the keys. That takes no longer than one doing it,
-    and it spares a launch.
+    It serves short videos. Every program finds the same cut among all the keys, which takes no
+    longer than one doing it, and spares a launch.
     """
     first = tl.program_id(0) * per_program
     last = tl.minimum(first + per_program, frames)
@@ -184,9 +195,30 @@ def _reconcile_kernel(
 
     for first_frame in range(first, last, BLOCK_T):
         frame = first_frame + tl.arange(0, BLOCK_T)
-        kept = tl.zeros((BLOCK_T, BLOCK_P), tl.int32)
-        for start in range(0, per_frame, BLOCK_P):
-            row = start + tl.arange(0, BLOCK_P)[None, :]
-            inside = (frame < last)[:, None] & (row < per_frame)
-            kept += tl.load(mask_ptr + frame[:, None] * per_frame + row, inside, 0).to(tl.int32)
-        tl.store(frame_counts_ptr + frame, tl.sum(kept, 1), mask=frame < last)
+        _count_kept(mask_ptr, per_frame, frame, last, frame_counts_ptr, BLOCK_P)
+
+
+@triton.jit(do_not_specialize=["per_frame"])
+def _frame_counts_kernel(
+    mask_ptr: tl.tensor, per_frame: tl.tensor, frame_counts_ptr: tl.tensor, BLOCK_P: tl.constexpr
+) -> None:
+    """One program owns a frame of a long video, and counts its part of the mask."""
+    frame = tl.program_id(0) + tl.arange(0, 1)
+    _count_kept(mask_ptr, per_frame, frame, tl.num_programs(0), frame_counts_ptr, BLOCK_P)
+
+
+@triton.jit
+def _count_kept(
+    mask_ptr: tl.tensor,
+    per_frame: tl.tensor,
+    frame: tl.tensor,
+    last: tl.tensor,
+    frame_counts_ptr: tl.tensor,
+    BLOCK_P: tl.constexpr,
+) -> None:
+    kept = tl.zeros((frame.shape[0], BLOCK_P), tl.int32)
+    for start in range(0, per_frame, BLOCK_P):
+        row = start + tl.arange(0, BLOCK_P)[None, :]
+        inside = (frame < last)[:, None] & (row < per_frame)
+        kept += tl.load(mask_ptr + frame[:, None] * per_frame + row, inside, 0).to(tl.int32)
+    tl.store(frame_counts_ptr + frame, tl.sum(kept, 1), mask=frame < last)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, bucket, tunable
 from tokensieve.kernels._primitives import Constant, cdiv, is_finite
+from tokensieve.kernels.vidcom2._channels import may_fuse
 
 MIN_NORM = Constant(1e-12)
 
@@ -24,6 +25,8 @@ BROKEN_KEY = Constant(2**25 - 1)
 # Fewer rows and a slab's partial centre costs as much as its tokens; more and its sum drifts.
 MIN_SLAB_ROWS, MAX_SLAB_ROWS = 16, 128
 RESIDENT_WARPS = 16  # Of the norms kernel, that a multiprocessor's registers hold.
+NARROW_ROW = Constant(1792)  # Beyond this, a warp's registers could not hold a row and its sum.
+NARROWEST_TILE = 64
 
 
 class Scores(NamedTuple):
@@ -45,6 +48,21 @@ def norms_config(gpu: Gpu, dtype: torch.dtype, channels: int, tokens: int) -> Co
     return {"programs": programs, "BLOCK_P": rows, "num_warps": warps}
 
 
+def _norms_tile(gpu: Gpu, config: Config, channels: int, itemsize: int) -> dict[str, int]:
+    """A narrow row is cut into chunks that part of a warp spans, so few lanes are wasted.
+
+    Its norm then needs no barrier. Such a tile has enough loads in flight with no stages.
+    """
+    whole, rows = bucket(channels), config["BLOCK_P"]
+    if channels > NARROW_ROW.value:
+        stages = _norms_stages(gpu, config, whole * itemsize)
+        return {"CHUNKS": 1, "CHUNK": whole, "BLOCK_P": rows, "STAGES": stages}
+    widest = min(max(bucket(cdiv(channels, 5)), NARROWEST_TILE), 256, whole)
+    chunk = _halved_to_fit(widest, channels, spare=channels // 7)
+    rows = max(config["num_warps"] * 32 * (16 // itemsize) // chunk, 1)
+    return {"CHUNKS": whole // chunk, "CHUNK": chunk, "BLOCK_P": min(rows, 16), "STAGES": 1}
+
+
 def _norms_stages(gpu: Gpu, config: Config, row_bytes: int) -> int:
     """Each stage after the first is a tile that waits in shared memory, so as many as fit."""
     spare_bytes = (gpu.shared_bytes - 32 * 1024) // (RESIDENT_WARPS // config["num_warps"])
@@ -62,6 +80,19 @@ def scores_config(gpu: Gpu, dtype: torch.dtype, tokens: int, channels: int) -> C
     return {"BLOCK_P": 16, "BLOCK_D": 512 // dtype.itemsize, "STAGES": 3, "num_warps": 4}
 
 
+def _narrowed(config: Config, channels: int) -> Config:
+    """The tile's width and its warps halve together, while over a 16th of the lanes are wasted."""
+    width = _halved_to_fit(config["BLOCK_D"], channels, spare=channels // 16)
+    warps = max(config["num_warps"] * width // config["BLOCK_D"], 1)
+    return {**config, "BLOCK_D": width, "num_warps": warps}
+
+
+def _halved_to_fit(width: int, channels: int, spare: int) -> int:
+    while width > NARROWEST_TILE and -channels % width > spare:
+        width //= 2
+    return width
+
+
 def score_tokens(gpu: Gpu, tokens: Tensor, chosen: Tensor) -> Scores:
     """Score `[T, P, D]` over the channels of the `[D]` mask `chosen`."""
     frames, per_frame, channels = tokens.shape
@@ -75,9 +106,8 @@ def score_tokens(gpu: Gpu, tokens: Tensor, chosen: Tensor) -> Scores:
     slab_sums = tokens.new_empty((frames, slabs, channels), dtype=torch.float32)
     _norms_kernel[(frames * slabs,)](
         *video, slabs, scales, slab_sums,
-        D=channels, D_PADDED=bucket(channels), BLOCK_P=config["BLOCK_P"],
-        STAGES=_norms_stages(gpu, config, bucket(channels) * tokens.dtype.itemsize),
-        num_warps=config["num_warps"],
+        D=channels, **_norms_tile(gpu, config, channels, tokens.dtype.itemsize),
+        num_warps=config["num_warps"], enable_fp_fusion=may_fuse(tokens),
     )  # fmt: skip
 
     config = centres_config(gpu, tokens.dtype, channels)
@@ -86,7 +116,7 @@ def score_tokens(gpu: Gpu, tokens: Tensor, chosen: Tensor) -> Scores:
         slab_sums, frames, per_frame, slabs, centres, D=channels, **config
     )
 
-    config = scores_config(gpu, tokens.dtype, frames * per_frame, channels)
+    config = _narrowed(scores_config(gpu, tokens.dtype, frames * per_frame, channels), channels)
     tiles = cdiv(per_frame, config["BLOCK_P"])
     scores = Scores(
         to_video=torch.empty_like(scales),
@@ -110,7 +140,8 @@ def _norms_kernel(
     scales_ptr: tl.tensor,
     slab_sums_ptr: tl.tensor,
     D: tl.constexpr,
-    D_PADDED: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    CHUNK: tl.constexpr,
     BLOCK_P: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -118,32 +149,33 @@ def _norms_kernel(
 
     A scale is 1 / norm, or 0 for a non-finite token. Whole rows stay in registers, so one read
     serves both the norm and the sum. D is a constant so that the padding takes no registers.
+    A tile is `[CHUNKS, BLOCK_P, CHUNK]`, since threads spread over the last dimensions first.
     """
     program = tl.program_id(0)
     frame = (program // slabs).to(tl.int64)
     per_slab = tl.cdiv(per_frame, slabs)
     first = program % slabs * per_slab
     last = tl.minimum(first + per_slab, per_frame)
-    column = tl.arange(0, D_PADDED)[None, :]
+    column = tl.arange(0, CHUNKS)[:, None, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
     columns_ptr = tokens_ptr + frame * stride_t + column.to(tl.int64) * stride_d
     chosen = tl.load(chosen_ptr + column, mask=column < D, other=0) != 0
 
     # The sum is NaN in the other channels and doubles as the mask, as wide rows fill the registers.
-    total = tl.where(chosen, tl.zeros((BLOCK_P, D_PADDED), tl.float32), float("nan"))
+    total = tl.where(chosen, tl.zeros((CHUNKS, BLOCK_P, CHUNK), tl.float32), float("nan"))
     for start in tl.range(first, last, BLOCK_P, num_stages=STAGES):
-        row = start + tl.arange(0, BLOCK_P)[:, None]
+        row = start + tl.arange(0, BLOCK_P)[None, :, None]
         mask = (row < last) & (column < D)
         x = tl.load(columns_ptr + row.to(tl.int64) * stride_p, mask=mask, other=0.0).to(tl.float32)
         x = tl.where(column < D, x, 0.0)  # Lets the compiler drop the padding of a staged tile.
         # Times zero, a NaN or an infinity in any other channel still reaches the norm.
         x = tl.where(total == total, x, x * 0.0)
-        norm = tl.sqrt_rn(tl.sum(x * x, 1, keep_dims=True))
+        norm = tl.sqrt_rn(tl.sum(tl.sum(x * x, 0, keep_dims=True), 2, keep_dims=True))
         finite = is_finite(norm)
         scale = tl.where(finite, tl.div_rn(1.0, tl.maximum(norm, MIN_NORM)), 0.0)
         tl.store(scales_ptr + frame * per_frame + row, scale, mask=row < last)
         total = tl.where(finite, total + x * scale, total)
 
-    total = tl.sum(tl.where(total == total, total, 0.0), 0, keep_dims=True)
+    total = tl.sum(tl.where(total == total, total, 0.0), 1, keep_dims=True)
     tl.store(slab_sums_ptr + program.to(tl.int64) * D + column, total, mask=column < D)
 
 
@@ -238,8 +270,17 @@ def _scores_kernel(
         gap = unit - tl.load(centres_ptr + (1 + frame) * D + column, mask=wanted, other=0.0)
         from_frame += gap * gap
 
-    to_video = _gaussians(tl.sum(from_video, 1))
-    to_frame = _gaussians(tl.sum(from_frame, 1))
+    to_video, to_frame = tl.sum(from_video, 1), tl.sum(from_frame, 1)
+    if D <= NARROW_ROW:
+        # Every thread now holds every row's sums, and would take all of their exponentials, which
+        # on a narrow row is half of the work. A trip through memory gives each row to one thread.
+        tl.store(to_video_ptr + token, to_video, mask=inside)
+        tl.store(to_frame_ptr + token, to_frame, mask=inside)
+        tl.debug_barrier()
+        to_video = tl.load(to_video_ptr + token, mask=inside, other=0.0)
+        to_frame = tl.load(to_frame_ptr + token, mask=inside, other=0.0)
+        tl.debug_barrier()
+    to_video, to_frame = _gaussians(to_video), _gaussians(to_frame)
     key = (to_video + to_frame).to(tl.int32, bitcast=True) - BITS_OF_ONE
     tl.store(to_video_ptr + token, to_video, mask=inside)
     tl.store(to_frame_ptr + token, to_frame, mask=inside)

@@ -22,6 +22,8 @@ PRODUCTION = {
     "Qwen3-VL 2B": meta(64, 256, 8192),
     "Qwen3-VL 4B": meta(64, 256, 10_240),
     "Qwen3-VL 8B": meta(64, 256, 16_384),
+    "LLaVA-OneVision 0.5B": meta(32, 196, 896),
+    "SigLIP": meta(32, 196, 1152),
     "the largest": meta(768, 1024, 20_480),
     "the widest, in float32": meta(32, 196, 20_480, dtype=torch.float32),
 }
@@ -52,7 +54,7 @@ def test_production_shapes(compiler, target, name):
     tokens = PRODUCTION[name]
     record = compiler(record_select, target, layout(tokens))
 
-    assert len(record.launches) == 7
+    assert len(record.launches) == (7 if tokens[..., 0].numel() <= 32_768 else 11)
     assert record.torch_ops == []
     assert record.allocated_bytes < max(tokens.nbytes / 4, 2**20)
     assert [launch.kernel for launch in record.launches if launch.spilled] == []
@@ -85,10 +87,12 @@ def test_edge_layouts_compile_with_no_copy(compiler, tokens):
     assert (len(record.launches), record.torch_ops) == (13, [])
 
 
-def test_a_sweep_of_lengths_compiles_each_kernel_once(compiler):
+def test_a_sweep_of_lengths_compiles_a_handful(compiler):
     shapes = [(8, n) for n in range(100, 201)] + [(n, 196) for n in range(100, 201)]
     record = compiler(record_select, "sm_90", *(layout(meta(*shape, 3584)) for shape in shapes))
-    assert (len(record.launches), record.compiles) == (7 * len(shapes), 7)
+    long = sum(frames * per_frame > 32_768 for frames, per_frame in shapes)
+    assert len(record.launches) == 7 * len(shapes) + 4 * long
+    assert record.compiles == 7 + 6  # A long video has five of its own, and its tiers.
 
 
 def test_the_retention_reaches_the_gpu_in_float64(compiler):
