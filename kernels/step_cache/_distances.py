@@ -163,8 +163,9 @@ def _ratios_of_pair(
         for across in range(blocks(layout.width, COLUMNS)):
             tiles = load_tile(current_ptr, previous_ptr, layout, down, across, ROWS, COLUMNS)
             current, previous = tiles[0].to(tl.float32), tiles[1].to(tl.float32)
-            now += _folded(current * current)
-            before += _folded(previous * previous)
+            # A plain square could be fused into a sum across threads, whose copies then differ.
+            now += _folded(tl.fma(current, current, 0.0))
+            before += _folded(tl.fma(previous, previous, 0.0))
         norm, earlier_norm = tl.sqrt_rn(tl.sum(now, 1)), tl.sqrt_rn(tl.sum(before, 1))
         ratio = tl.where(norm + earlier_norm == 0, 1.0, tl.div_rn(norm, earlier_norm))
         inside = tl.cast(down, tl.int64) * ROWS + tl.arange(0, ROWS) < layout.rows

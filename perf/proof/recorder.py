@@ -24,6 +24,8 @@ from tokensieve import kernels
 from tokensieve.autotune import Gpu
 from tokensieve.kernels import _device, _plans
 from tokensieve.perf.proof._patching import Patches
+from tokensieve.perf.proof.memory import KernelFault
+from tokensieve.perf.proof.sums import uneven_sums
 from tokensieve.perf.proof.targets import TARGETS, Target
 
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
@@ -173,6 +175,8 @@ class _Driver:
 def _describe(kernel: Any) -> Launch:
     if "cubin" in kernel.asm:
         assembly = kernel.asm["ptx"]
+        if uneven_sums(assembly):
+            raise KernelFault(f"{kernel.name}: a product goes straight into a sum across threads")
         report, labels = _resource_usage(kernel.asm["cubin"]), ("REG", "STACK")
     else:
         report = assembly = kernel.asm["amdgcn"]

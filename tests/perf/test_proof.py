@@ -229,3 +229,22 @@ def test_the_recorder_sees_what_a_launcher_does(compiler):
         compiler(record, "sync")
     with pytest.raises(ValueError, match="cannot launch the grid"):
         compiler(record, "grid")
+
+
+@triton.jit
+def sum_squares(x_ptr, total_ptr):
+    x = tl.load(x_ptr + tl.arange(0, 32))
+    tl.store(total_ptr, tl.sum(x * x))
+
+
+def record_lone_squares(fuse):
+    x = torch.empty(32, device="meta")
+    with recording("sm_90") as result:
+        sum_squares[(1,)](x, x, num_warps=1, enable_fp_fusion=fuse)
+    return len(result.launches)
+
+
+def test_a_sum_whose_copies_can_differ_between_threads_is_a_fault(compiler):
+    assert compiler(record_lone_squares, False) == 1
+    with pytest.raises(KernelFault, match="sum across threads"):
+        compiler(record_lone_squares, True)
