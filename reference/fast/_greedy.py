@@ -1,20 +1,20 @@
-"""Greedy MAP inference in a DPP, a pick at a time and in blocks. Both give the same picks.
+"""Greedy MAP inference in a DPP, many picks to a round.
 
 Picking j replaces L with its Schur complement L − L[:, j]·L[j, :] / Lⱼⱼ. Only the diagonal (the
 *gains*) and row j of that are ever needed, and row j follows from the rows of the earlier picks.
 """
 
 from collections.abc import Callable, Iterable
-from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokensieve.reference.cdpruner import SPENT
 
-MOST_BATCHED = 256
-"""Up to this many tokens, blocks save less than a loop over the whole batch does."""
+Array = NDArray[Any]
 
 
 class Kernel(NamedTuple):
@@ -30,84 +30,65 @@ class Kernel(NamedTuple):
     """`[N]`, K's own. NaN marks a token that comes last of all."""
     handicap: Tensor
     """`[N]` float64."""
-    group: Tensor
-    """`[N]` int64. Tokens of one group are known to be exact copies."""
+    group: Tensor | None
+    """`[N]` int64. Tokens of one group are known to be exact copies. None if no two are."""
 
 
 def greedy(kernels: Iterable[Kernel], keep: int) -> Tensor:
-    """The CPU path for kernels of one size: `[B, keep]` picks, in order."""
-    kernels = iter(kernels)  # Each holds a copy of its tokens, so take one at a time.
-    first = next(kernels)
-    n = len(first.diagonal)
-    if n <= MOST_BATCHED:
-        return batched(chain([first], kernels), keep)
-    candidates = min(max(n // 24, 64), 192)  # More of them give fewer rounds, at a square's cost.
-    return torch.stack([blocked(kernel, keep, candidates) for kernel in chain([first], kernels)])
+    """`[B, keep]` picks, in order. A kernel copies its tokens, so one is made at a time."""
+    return torch.stack([blocked(kernel, keep, _candidates(kernel)) for kernel in kernels])
 
 
-def batched(kernels: Iterable[Kernel], keep: int) -> Tensor:
-    """One pick at a time, in all of some kernels of one size."""
-    whole = [(k.entries(None, True), k.diagonal, k.handicap, k.group) for k in kernels]
-    matrix, diagonal, handicap, group = (torch.stack(field) for field in zip(*whole, strict=True))
-    batch, n = diagonal.shape
-
-    gains, floor = diagonal, SPENT * diagonal
-    place = torch.full_like(gains, keep, dtype=torch.int64)
-    rows, pivots = matrix.new_zeros(batch, keep, n), matrix.new_ones(batch, keep, 1)
-    for step in range(keep):
-        score, j = rank(gains, floor, handicap).max(1, keepdim=True)
-        place = torch.where(score > -torch.inf, place.scatter(1, j, step), place)
-        pivot, earlier = gains.gather(1, j), rows[:, :step]
-        shares = earlier.gather(2, j[:, None].expand(batch, step, 1)) / pivots[:, :step]
-        row = matrix.gather(1, j[:, None].expand(batch, 1, n))[:, 0] - (shares * earlier).sum(1)
-        rows[:, step], pivots[:, step] = row, pivot
-        gains = torch.where(score > -torch.inf, gains - row * (row / pivot), 0).scatter(1, j, 0)
-    return _fill(place, diagonal, handicap, group)[:, :keep]
+def _candidates(kernel: Kernel) -> int:
+    """More of them give fewer rounds, at a square's cost."""
+    return min(max(len(kernel.diagonal) // 24, 64), 192)
 
 
 def blocked(kernel: Kernel, keep: int, candidates: int) -> Tensor:
-    """`batched`'s `[keep]` picks, many to a round. `docs/cdpruner.md` proves them equal."""
-    gains, floor = kernel.diagonal.clone(), SPENT * kernel.diagonal
-    place = torch.full_like(gains, keep, dtype=torch.int64)
-    rows, pivots = gains.new_empty(keep, len(gains)), gains.new_empty(keep, 1)
-    done = 0
-    while done < keep:
-        scores = rank(gains, floor, kernel.handicap)
-        ranking = scores.argsort(descending=True, stable=True)
-        at, outsiders = ranking[:candidates].sort().values, ranking[candidates:][:1].tolist()
-        bound = (float(scores[outsiders[0]]), -outsiders[0]) if outsiders else (-torch.inf, 0)
+    """The `[keep]` greedy picks. `docs/cdpruner.md` proves that rounds do not change them."""
+    # Work on short vectors is in NumPy, whose calls cost a fifth of PyTorch's.
+    diagonal, handicap = (x.numpy(force=True) for x in (kernel.diagonal, kernel.handicap))
+    gains, floor, n = diagonal.copy(), SPENT * diagonal, len(diagonal)
+    rows, pivots = kernel.diagonal.new_empty(keep, n), kernel.diagonal.new_empty(keep, 1)
+    order: list[int] = []
+    with np.errstate(all="ignore"):
+        while (done := len(order)) < keep:
+            scores = _rank(gains, floor, handicap)
+            ranking = np.argsort(-scores, kind="stable")
+            block, outsiders = np.sort(ranking[:candidates]), ranking[candidates:]
+            bound = (scores[outsiders[0]], -outsiders[0]) if n > candidates else (-np.inf, 0)
 
-        earlier = rows[:done].index_select(1, at)
-        shares = (earlier / pivots[:done]).T
-        schur = kernel.entries(at, True) - shares @ earlier
-        chosen, new_pivots, transform = _certified_steps(
-            schur, at.tolist(), gains[at], floor[at], kernel.handicap[at], bound, keep - done
-        )
-        if not chosen:
-            break
+            at = torch.as_tensor(block, device=rows.device)
+            earlier = rows[:done].index_select(1, at)
+            shares = (earlier / pivots[:done]).T
+            schur = kernel.entries(at if n > candidates else None, True) - shares @ earlier
+            chosen, new_pivots, transform = _certified_steps(
+                schur, block, gains[block], floor[block], handicap[block], bound, keep - done
+            )
+            if not chosen:
+                break
 
-        picks, end = at[chosen], done + len(chosen)
-        place[picks] = torch.arange(done, end, device=place.device)
-        if end < keep:
-            new_rows = transform @ (kernel.entries(picks, False) - shares[chosen] @ rows[:done])
-            rows[done:end], pivots[done:end] = new_rows, new_pivots
-            gains -= (new_rows * (new_rows / new_pivots)).sum(0)
-            gains[picks] = 0
-        done = end
-    return _fill(place, kernel.diagonal, kernel.handicap, kernel.group)[:keep]
+            order += block[chosen].tolist()
+            if (end := len(order)) < keep:
+                new = transform @ (kernel.entries(at[chosen], False) - shares[chosen] @ rows[:done])
+                rows[done:end], pivots[done:end] = new, new_pivots
+                gains -= (new * (new / new_pivots)).sum(0).numpy(force=True)
+                gains[order[done:]] = 0
+    picks = torch.tensor(order, dtype=torch.int64, device=rows.device)
+    return picks if len(order) == keep and kernel.group is None else _fill(picks, kernel)[:keep]
 
 
-def rank(gains: Tensor, floor: Tensor, handicap: Tensor) -> Tensor:
+def _rank(gains: Array, floor: Array, handicap: Array) -> Array:
     """The logarithm of each gain of L, or −∞ for a token that is spent, picked or NaN."""
-    return torch.where(gains > floor, gains.double().log() - handicap, -torch.inf)
+    return np.where(gains > floor, np.log(gains, dtype=np.float64) - handicap, -np.inf)
 
 
 def _certified_steps(
     schur: Tensor,
-    block: list[int],
-    gains: Tensor,
-    floor: Tensor,
-    handicap: Tensor,
+    block: Array,
+    gains: Array,
+    floor: Array,
+    handicap: Array,
     bound: tuple[float, int],
     most: int,
 ) -> tuple[list[int], Tensor, Tensor]:
@@ -117,36 +98,37 @@ def _certified_steps(
     identity matrix, which becomes W: it turns the picks' rows at the round's start into their
     rows at the moment that each is picked.
     """
-    size = len(block)
-    augmented = torch.cat([schur, torch.eye(size, dtype=schur.dtype, device=schur.device)], 1)
+    size, matrix = len(block), schur.numpy(force=True)
+    augmented = np.concatenate([matrix, np.eye(size, dtype=matrix.dtype)], 1)
+    shares, rows = np.empty_like(matrix), np.empty_like(augmented)
     chosen: list[int] = []
-    rows = [augmented[:0]]
-    while len(chosen) < min(size, most):
-        best, at = rank(gains, floor, handicap).max(0)
-        score, j = float(best), int(at)
-        if score == -torch.inf or (chosen and (score, -block[j]) < bound):
+    for step in range(min(size, most)):
+        scores = _rank(gains, floor, handicap)
+        j = int(scores.argmax())
+        if scores[j] == -np.inf or (chosen and (scores[j], -block[j]) < bound):
             break
-        row = augmented[j : j + 1].clone()
-        row[0, j] = pivot = float(gains[j])
-        shares = row[0, :size] / pivot
-        augmented.addr_(shares, row[0], alpha=-1)
-        gains.addcmul_(shares, row[0, :size], value=-1)
+        row = rows[step]
+        np.subtract(augmented[j], np.einsum("s,sn->n", shares[:step, j], rows[:step]), out=row)
+        row[j] = gains[j]
+        gains -= np.divide(row[:size], row[j], out=shares[step]) * row[:size]
         gains[j] = 0
         chosen.append(j)
-        rows.append(row)
-    schur_rows, transform = torch.cat(rows).split(size, 1)
-    return chosen, schur_rows[:, chosen].diagonal()[:, None], transform[:, chosen]
+    pivots, transform = rows[range(len(chosen)), chosen], rows[: len(chosen), size:][:, chosen]
+    return chosen, schur.new_tensor(pivots[:, None]), schur.new_tensor(transform)
 
 
-def _fill(place: Tensor, diagonal: Tensor, handicap: Tensor, group: Tensor) -> Tensor:
-    """All tokens: the picks by their `place`, and then the others by L's diagonal.
+def _fill(picks: Tensor, kernel: Kernel) -> Tensor:
+    """All tokens: the picks, and then the others by L's diagonal.
 
     Copies tie, but a CPU's products round by where a token stands and may prefer a later one.
     So each group's places go to its members in the order of their indices.
     """
-    radix = place.shape[-1] + 1
-    places_by_group = (group * radix + place).sort().values % radix
-    place = place.scatter(-1, group.argsort(stable=True), places_by_group)
-    size = (diagonal.double().log() - handicap).clamp(min=-1e300).nan_to_num(-torch.inf)
-    by_size = size.argsort(descending=True, stable=True)
-    return by_size.gather(-1, place.gather(-1, by_size).argsort(stable=True))
+    n = len(kernel.diagonal)
+    place = picks.new_full((n,), n)
+    place[picks] = torch.arange(len(picks), device=picks.device)
+    if kernel.group is not None:
+        places_by_group = (kernel.group * (n + 1) + place).sort().values % (n + 1)
+        place = place.scatter(0, kernel.group.argsort(stable=True), places_by_group)
+    size = kernel.diagonal.double().log() - kernel.handicap
+    by_size = size.clamp(min=-1e300).nan_to_num(-torch.inf).argsort(descending=True, stable=True)
+    return by_size[place[by_size].argsort(stable=True)]

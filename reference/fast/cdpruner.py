@@ -118,15 +118,16 @@ def matrix_kernel(matrix: Tensor) -> Kernel:
     return Kernel(entries, diagonal, handicap, _copies(_widened(matrix), diagonal))
 
 
-def _copies(rows: Tensor, extra: Tensor) -> Tensor:
+def _copies(rows: Tensor, extra: Tensor) -> Tensor | None:
     """`[N]` labels, equal where both the rows and `extra` are. Sums narrow down the search."""
-    labels = torch.arange(len(rows), device=rows.device)
     sums = (rows.sum(1) + extra).sort()
     repeated = sums.values[1:] == sums.values[:-1]
+    if not repeated.any():
+        return None
     suspects = torch.cat([sums.indices[1:][repeated], sums.indices[:-1][repeated]]).unique()
-    if len(suspects):
-        contents = torch.cat([rows[suspects], extra[suspects, None]], 1)
-        labels[suspects] = len(rows) + contents.unique(dim=0, return_inverse=True)[1]
+    contents = torch.cat([rows[suspects], extra[suspects, None]], 1)
+    labels = torch.arange(len(rows), device=rows.device)
+    labels[suspects] = len(rows) + contents.unique(dim=0, return_inverse=True)[1]
     return labels
 
 
@@ -135,7 +136,7 @@ def _direction(text: Tensor | None, tokens: Tensor, negate: bool) -> Tensor | No
     if text is None or not len(text):
         return None
     rows = text.to(wide(tokens))
-    mean = (rows * _inverse_norms(rows)[:, None]).nan_to_num(0).mean(0)
+    mean = (rows * _inverse_norms(rows)[:, None]).nan_to_num_(0).mean(0)
     return -mean if negate else mean
 
 
@@ -168,7 +169,8 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _no_autocast(tensor: Tensor) -> AbstractContextManager[object]:
-    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
+    on = not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+    return torch.autocast(tensor.device.type, enabled=False) if on else nullcontext()
 
 
 def _matmul_dtype(tensor: Tensor) -> torch.dtype:

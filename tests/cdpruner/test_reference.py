@@ -1,6 +1,7 @@
 """Both references against the specification's equations, written out with nothing shared."""
 
 import functools
+import itertools
 import math
 
 import pytest
@@ -44,9 +45,6 @@ def blocks_of(candidates):
     return functools.partial(fast.select_with, loop)
 
 
-BATCHED = functools.partial(fast.select_with, _greedy.batched)
-
-
 @given(
     n=st.integers(2, 40),
     channels=st.integers(2, 24),
@@ -60,7 +58,7 @@ def test_all_loops_follow_the_equations(n, channels, share, w, weighting, negate
     tokens, text = randn(n + 3, channels).double().split([n, 3])
     keep = math.ceil(n * share)
     expected = by_schur_complements(dpp_kernel(tokens, text, w, weighting, negate), keep)
-    for select in (reference.select, BATCHED, blocks_of(candidates)):
+    for select in (reference.select, fast.select, blocks_of(candidates)):
         picks = select(tokens[None], text, keep, None, w, weighting, negate, False)
         assert picks.order[0].tolist() == expected
         assert picks.indices[0].tolist() == sorted(expected)
@@ -90,7 +88,7 @@ def test_blocks_settle_ties_as_the_plain_loop_does(tokens, data):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
 @pytest.mark.parametrize(
-    "select", [reference.select, BATCHED, blocks_of(64)], ids=["plain", "batched", "blocked"]
+    "select", [reference.select, blocks_of(64), blocks_of(256)], ids=["plain", "64", "256"]
 )
 def test_all_loops_give_the_official_order(select, dtype):
     for case in data.load("golden/cdpruner.pt"):
@@ -145,3 +143,12 @@ def test_coarse_matmuls_are_avoided():
         assert torch.equal(cdpruner.select(tokens, text, 100), expected)
     finally:
         matmul.fp32_precision = previous
+
+
+def test_a_large_batch_is_worked_through_in_little_memory():
+    tokens = randn(48, 256, 32)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        cdpruner.select(tokens, None, 1)
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    assert 0 < max(itertools.accumulate(event.nbytes() for event in events)) < tokens.nbytes
