@@ -58,6 +58,13 @@ def is_last_program(ticket_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def falling_key(rank: tl.tensor) -> tl.tensor:
+    """An int32 that falls as the rank rises. NaN counts as −inf, and the two zeros are equal."""
+    bits = tl.where(rank > -INFINITY, rank, -INFINITY).to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, bits & 0x7FFFFFFF, -bits)
+
+
+@triton.jit
 def load_keys(keys_ptr: tl.tensor, at: tl.tensor, n: tl.tensor) -> tl.tensor:
     """The keys at offsets `at`, padded past `n` with a key that is never selected."""
     return tl.load(keys_ptr + at, mask=at < n, other=PADDING_KEY)

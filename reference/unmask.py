@@ -1,6 +1,6 @@
 """OmniVoice's unmask step in plain PyTorch: predict every cell, and reveal the most confident.
 
-This is the definition, the CPU path and, in float64, the oracle. A batch has B canvases of
+This is the definition and, in float64, the oracle. A batch has B canvases of
 C codebooks × T frames, and each cell has V classes. Predicting and revealing need no host sync.
 """
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tokensieve.reference._dtypes import wide
+from tokensieve.reference._masked import best_masked, is_allowed, steps_of
 from tokensieve.reference._philox import philox, uniform
 
 TINY = 1e-10
@@ -80,7 +81,7 @@ def apply_reveal(
 ) -> None:
     """Write the predictions of each canvas's best-ranked masked cells into `tokens`."""
     rank = rank_cells(confidence, layer_penalty_factor, position_temperature, uniforms)
-    _reveal(tokens, predicted, rank, tokens == mask_id, reveal_count)
+    reveal(tokens, predicted, rank, tokens == mask_id, reveal_count)
 
 
 def step(
@@ -101,38 +102,24 @@ def step(
     layer_penalty_factor: float,
     position_temperature: float,
 ) -> None:
-    """Predict and reveal, with Philox noise. A row is at step `step_index + row_steps[row]`."""
-    vocabulary = c_logits.shape[-1]
-    steps = step_index + (torch.zeros_like(seeds) if row_steps is None else row_steps).long()
-    masked = masked_cells(tokens, mask_id, lengths)
-    predicted = torch.zeros_like(tokens, dtype=torch.int64)
-    confidence = torch.zeros_like(tokens, dtype=wide(c_logits))
+    """Predict and reveal, with Philox noise. `row_steps` replaces `step_index`."""
+    cells, steps = all_cells(tokens), steps_of(seeds, step_index, row_steps)
+    c = logits_of(cells, c_logits, c_offsets)
+    u = None if u_logits is None else logits_of(cells, u_logits, u_offsets)
+    log_probs = guided_log_probs(c, u, mask_id, guidance_scale, shift=subtract_max)
+    noise = class_uniforms(cells, seeds, steps, c.shape[-1]) if class_temperature else None
+    predicted, confidence = choose(log_probs, mask_id, class_temperature, top_k, noise, centre=True)
 
-    for cells in _parts(masked, vocabulary):
-        c = logits_of(cells, c_logits, c_offsets)
-        u = None if u_logits is None else logits_of(cells, u_logits, u_offsets)
-        log_probs = guided_log_probs(c, u, mask_id, guidance_scale, shift=_subtract_max)
-        noise = class_uniforms(cells, seeds, steps, vocabulary) if class_temperature else None
-        chosen = choose(log_probs, mask_id, class_temperature, top_k, noise, centre=True)
-        predicted[cells], confidence[cells] = chosen
-
-    noise = position_uniforms(all_cells(tokens), seeds, steps) if position_temperature else None
+    noise = position_uniforms(cells, seeds, steps) if position_temperature else None
     rank = rank_cells(confidence, layer_penalty_factor, position_temperature, noise)
-    _reveal(tokens, predicted, rank, masked, reveal_counts[:, None])
-
-
-def _parts(masked: Tensor, vocabulary: int) -> list[Cells]:
-    """A CPU takes only the masked cells, a cache-full at a time. Elsewhere that would sync."""
-    if not masked.is_cpu:
-        return [all_cells(masked)]
-    return [Cells(*part.T) for part in masked.nonzero().split(2**19 // vocabulary + 1)]
+    reveal(tokens, predicted, rank, masked_cells(tokens, mask_id, lengths), reveal_counts)
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1)
 
 
-def _subtract_max(logits: Tensor) -> Tensor:
+def subtract_max(logits: Tensor) -> Tensor:
     return logits - logits.amax(-1, keepdim=True)
 
 
@@ -148,11 +135,11 @@ def guided_log_probs(
     How each branch is shifted changes only the rounding. The original's log-softmax breaks the
     exact ties that 16-bit logits are full of. Subtracting the maximum keeps them.
     """
-    allowed = c_logits > torch.finfo(c_logits.dtype).min  # Nor is NaN.
+    allowed = is_allowed(c_logits)
     if u_logits is None:
         logits = c_logits.to(wide(c_logits))
     else:
-        allowed &= u_logits > torch.finfo(u_logits.dtype).min
+        allowed &= is_allowed(u_logits)
         c, u = (shift(x.to(wide(x)).where(allowed, -torch.inf)) for x in (c_logits, u_logits))
         logits = (c - u).mul_(guidance_scale).add_(c)
     log_probs = _log_softmax(logits.where(allowed, -torch.inf))
@@ -175,7 +162,7 @@ def choose(
     confidence, tokens = log_probs.max(-1)
     if uniforms is not None:
         kept = log_probs.where(largest(log_probs, top_k), -torch.inf)
-        kept = _subtract_max(kept) if centre else kept
+        kept = subtract_max(kept) if centre else kept
         score, drawn = (kept / temperature + gumbel(uniforms)).max(-1)
         tokens = drawn.where(score > -torch.inf, tokens)  # A tiny temperature can overflow.
     return tokens.where(confidence > -torch.inf, int(mask_id == 0)), confidence
@@ -219,9 +206,12 @@ def all_cells(canvas: Tensor) -> Cells:
 
 def logits_of(cells: Cells, logits: Tensor, offsets: Tensor | None) -> Tensor:
     """`[..., V]`. Each row's logits start at its offset. Past their end, the last frame repeats."""
-    last = logits.shape[2] - 1
+    return logits[tuple(shifted(cells, offsets, logits.shape[2] - 1))]
+
+
+def shifted(cells: Cells, offsets: Tensor | None, last: int) -> Cells:
     frame = cells.frame if offsets is None else cells.frame + offsets.clamp(0, last)[cells.row]
-    return logits[cells.row, cells.codebook, frame.clamp(max=last)]
+    return cells._replace(frame=frame.clamp(max=last))
 
 
 def class_uniforms(cells: Cells, seeds: Tensor, steps: Tensor, vocabulary: int) -> Tensor:
@@ -238,11 +228,8 @@ def position_uniforms(cells: Cells, seeds: Tensor, steps: Tensor) -> Tensor:
     return uniform(philox(seeds[cells.row], counter)[0])
 
 
-def _reveal(
+def reveal(
     tokens: Tensor, predicted: Tensor, rank: Tensor, masked: Tensor, counts: Tensor | int
 ) -> None:
-    """Go through each canvas by falling rank, and take its first `counts` masked cells."""
-    order = rank.flatten(1).argsort(descending=True, stable=True)
-    in_order = masked.flatten(1).gather(1, order)
-    taken = torch.zeros_like(in_order).scatter(1, order, in_order & (in_order.cumsum(1) <= counts))
+    taken = best_masked(rank.flatten(1), masked.flatten(1), counts)
     tokens.copy_(predicted.where(taken.view(tokens.shape), tokens))

@@ -17,6 +17,7 @@ from torch import Tensor
 from tokensieve import _ops, _unmask_arguments, _validate
 from tokensieve._ops import Backend
 from tokensieve.reference import unmask as reference
+from tokensieve.reference.fast import unmask as fast
 
 if TYPE_CHECKING:
     import tokensieve.kernels.unmask as kernels
@@ -291,6 +292,7 @@ _step = _ops.define(
     fake=lambda *_: None,
     reference=reference.step,
     triton=kernels.step,
+    fast=fast.step,
     varying="step_index",
 )
 _predict = _ops.define(

@@ -12,10 +12,11 @@ The functions match those of `tokensieve.reference.unmask`, and assume valid, no
 from torch import Tensor
 
 from tokensieve.kernels import _device
-from tokensieve.kernels.unmask._logits import branch
+from tokensieve.kernels._vectors import with_stride
+from tokensieve.kernels.unmask._branch import branch
+from tokensieve.kernels.unmask._noise import Noise
 from tokensieve.kernels.unmask._predict import predict
 from tokensieve.kernels.unmask._reveal import reveal
-from tokensieve.kernels.unmask._rows import Noise, with_stride
 
 
 def predict_tokens_with_scoring(
@@ -71,7 +72,7 @@ def step(
     layer_penalty_factor: float,
     position_temperature: float,
 ) -> None:
-    """Predict and reveal, with Philox noise. A row is at step `step_index + row_steps[row]`."""
+    """Predict and reveal, with Philox noise. `row_steps` replaces `step_index`."""
     noise = Noise(None, *with_stride(seeds), *with_stride(row_steps))
     with _device.enter(tokens.device) as gpu:
         predicted, confidence = predict(

@@ -9,7 +9,6 @@ those, so the race is run again between them with the same noise. The first winn
 top k is the winner of the top k. Each loser so raises an exact threshold, and nothing is sorted.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -18,27 +17,25 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, tunable
-from tokensieve.kernels._primitives import INFINITY, PADDING_KEY, Constant, is_finite
-from tokensieve.kernels.unmask._logits import (
+from tokensieve.kernels._logits import (
+    LOG2_E,
     LOWEST_FLOAT32,
-    Branch,
     Cell,
-    first_class,
+    exact_sum,
+    first_at,
     guide,
     load_pair,
 )
-from tokensieve.kernels.unmask._rows import (
+from tokensieve.kernels._primitives import INFINITY, is_finite
+from tokensieve.kernels._vectors import entry, with_stride
+from tokensieve.kernels.unmask._branch import Branch, first_class
+from tokensieve.kernels.unmask._noise import (
     Noise,
     Philox,
     class_uniforms,
-    entry,
-    exponential,
     philox_of,
-    with_stride,
+    quick_exponential,
 )
-
-LOG2_E = Constant(math.log2(math.e))  # `tl.exp2` is one instruction, and `tl.exp` is five.
-UNIT = Constant(2.0**48)  # Of the integer sum. A block of up to 2¹⁴ terms fits in an int64.
 
 
 class Tally(NamedTuple):
@@ -63,7 +60,7 @@ class Race(NamedTuple):
     uniforms_ptr: tl.tensor | None
     philox: Philox
     sharpness: tl.tensor
-    """log₂(e) / τ."""
+    """log₂(e) / 2τ: the race is run on the odds' square roots, which need no division."""
 
 
 # A config must not depend on the batch: where a cell has several blocks, their size sets its bits.
@@ -99,7 +96,7 @@ def predict(
     assert logits is not None
     c_frames, vocabulary = logits.shape[2:]
     candidates = vocabulary - 1 if mask_id == vocabulary - 1 else vocabulary
-    sharpness = LOG2_E.value / temperature if temperature else 0.0
+    sharpness = LOG2_E.value / (2 * temperature) if temperature else 0.0
     predicted = logits.new_empty(shape, dtype=torch.int64)
     confidence = logits.new_empty(shape, dtype=torch.float32)
     _predict_kernel[shape[2], shape[1], shape[0]](
@@ -110,17 +107,6 @@ def predict(
         **(sampled_config if temperature else greedy_config)(gpu, logits.dtype, candidates),
     )  # fmt: skip
     return predicted, confidence
-
-
-@triton.jit
-def _argmax(values: tl.tensor, top: tl.tensor, classes: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(values == top, classes, PADDING_KEY), 0)
-
-
-@triton.jit
-def _mass(x: tl.tensor) -> tl.tensor:
-    """The sum of exp(x), for x ≤ 0. Integers add up alike in any order, so in any layout."""
-    return tl.sum((tl.exp2(x * LOG2_E) * UNIT).to(tl.int64), 0).to(tl.float32) * (1 / UNIT)
 
 
 @triton.jit
@@ -140,7 +126,7 @@ def _odds(
     else:
         at = race.uniforms_ptr + start + tl.arange(0, BLOCK)
         uniforms = tl.load(at) if inside is None else tl.load(at, inside, 0.0)
-    return tl.exp2(x * race.sharpness) / exponential(uniforms)
+    return tl.exp2(x * race.sharpness) * tl.rsqrt(quick_exponential(uniforms))
 
 
 @triton.jit
@@ -149,7 +135,7 @@ def _overtake(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The largest value and its class, after a later block. Ties go to the lowest class."""
     top = tl.max(values, 0)
-    return tl.maximum(top, lead), tl.where(top > lead, _argmax(values, top, classes), leader)
+    return tl.maximum(top, lead), tl.where(top > lead, first_at(values, top, classes), leader)
 
 
 @triton.jit
@@ -167,12 +153,15 @@ def _absorb(
     classes = tl.arange(0, BLOCK) + start
     c, u = load_pair(cell, classes, inside)
     c_max, u_max = tl.maximum(tally.c_max, tl.max(c, 0)), tl.maximum(tally.u_max, tl.max(u, 0))
-    x = tl.where(classes == MASK_ID, -INFINITY, guide(cell, c - c_max, u - u_max))
+    x = guide(cell, c - c_max, u - u_max)
+    x = tl.where(classes == MASK_ID, -INFINITY, x)
 
     held = _logit(cell, c_max, u_max, tally.token)  # Afresh, so that it ties with its equals.
+    top = tl.maximum(tl.max(x, 0), LOWEST_FLOAT32)  # If no class is allowed, the largest is −inf.
     best, token = _overtake(held, tally.token, x, classes)
-    level = tl.maximum(best, LOWEST_FLOAT32)  # Until a class is allowed, the best is −inf.
-    total = tally.total * tl.exp(held - level) + _mass(x - level)
+    level = tl.maximum(best, LOWEST_FLOAT32)
+    mass = exact_sum(tl.exp2((x - top) * LOG2_E))
+    total = tl.fma(tally.total, tl.exp(held - level), mass * tl.exp(top - level))
 
     odds, lead, winner = x, tally.odds, token
     if SAMPLE:

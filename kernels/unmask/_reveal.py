@@ -6,16 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, tunable
-from tokensieve.kernels._primitives import INFINITY, PADDING_KEY, apply_cut, find_cut, load_keys
-from tokensieve.kernels.unmask._rows import (
-    Noise,
-    clamp,
-    entry,
-    exponential,
-    philox_of,
-    position_uniforms,
-    with_stride,
-)
+from tokensieve.kernels._primitives import PADDING_KEY, apply_cut, falling_key, find_cut, load_keys
+from tokensieve.kernels._vectors import clamp, entry, with_stride
+from tokensieve.kernels.unmask._noise import Noise, exponential, philox_of, position_uniforms
 
 
 @tunable("unmask.reveal", "num_warps", "BLOCK_CELLS")
@@ -60,13 +53,6 @@ def _cells(
     frame_stride: tl.tensor,
 ) -> tl.tensor:
     return first_ptr + codebook.to(tl.int64) * codebook_stride + frame.to(tl.int64) * frame_stride
-
-
-@triton.jit
-def _key(rank: tl.tensor) -> tl.tensor:
-    """An int32 that falls as the rank rises. NaN counts as −inf, and the two zeros are equal."""
-    bits = tl.where(rank > -INFINITY, rank, -INFINITY).to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, bits & 0x7FFFFFFF, -bits)
 
 
 @triton.jit(
@@ -135,7 +121,7 @@ def _reveal_kernel(
             else:
                 uniforms = tl.load(noise.uniforms + row * cells + at, inside, 0.0)
             rank = tl.div_rn(rank, temperature) - tl.log(exponential(uniforms))
-        tl.store(keys_ptr + at, tl.where(masked, _key(rank), PADDING_KEY), inside)
+        tl.store(keys_ptr + at, tl.where(masked, falling_key(rank), PADDING_KEY), inside)
         masked_cells += tl.sum(masked.to(tl.int32), 0)
 
     wanted = clamp(entry(counts_ptr, counts_stride, row, count), masked_cells)

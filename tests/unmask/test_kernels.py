@@ -5,11 +5,14 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import DTYPES, assert_same, relaid, unmask_options
 from tokensieve import unmask
+from tokensieve.kernels.unmask._noise import quick_exponential
 from tokensieve.kernels.unmask._predict import greedy_config, sampled_config
 from tokensieve.kernels.unmask._reveal import reveal_config
 from tokensieve.perf.proof.interpreter import checked
@@ -99,6 +102,20 @@ def test_the_order_of_the_classes_changes_no_bit_of_the_confidence(device):
         for x, y in [(c, u), (c[..., order], u[..., order])]
     )
     assert_same([reversed_], [plain])
+
+
+@triton.jit
+def exponentials(values_ptr, N: tl.constexpr):
+    at = values_ptr + tl.arange(0, N)
+    tl.store(at, quick_exponential(tl.load(at)))
+
+
+def test_the_quick_logarithm_is_as_documented(device):
+    edges = torch.arange(1024) * 2.0**-24
+    uniforms = torch.cat([edges, 1 - 2**-24 - edges, torch.arange(2048) / 2048]).to(device)
+    expected = -(uniforms + 1e-10).double().log() + 1e-10
+    exponentials[(1,)](uniforms, len(uniforms))
+    torch.testing.assert_close(uniforms.double(), expected, rtol=4e-7, atol=0)
 
 
 def test_a_canvas_of_more_cells_than_a_block(device):

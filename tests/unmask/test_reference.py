@@ -1,11 +1,14 @@
 """The reference against the original arithmetic and against test vectors."""
 
 import itertools
+import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.helpers import assert_same, chi_square_p, randn, unmask_options
+from tests.helpers import DTYPES, assert_same, chi_square_p, randn, relaid, unmask_options
 from tokensieve import unmask
 from tokensieve.perf.suites.unmask import SUITE, _workload, logits, original
 from tokensieve.reference import _philox
@@ -68,15 +71,14 @@ def test_the_rival_decodes_as_the_drop_ins_do(temperature):
     assert_same([ours], [theirs])
 
 
-def test_a_cpus_parts_give_what_one_pass_over_all_cells_gives(monkeypatch):
+def test_a_cpus_parts_give_what_one_pass_over_all_cells_gives():
     c, u = logits((2, 8, 80, 1025))
     canvas = torch.full((2, 8, 70), 1024).index_fill(1, torch.tensor(3), 5)
     options = unmask_options(
         "cpu", 2, mask_id=1024, reveal_counts=[300, 99], c_offsets=[9, 2], class_temperature=1
     )
     in_parts = unmask.step(canvas.clone(), c, u, **options)
-    monkeypatch.setattr(reference, "_parts", lambda masked, _: [reference.all_cells(masked)])
-    assert_same([unmask.step(canvas, c, u, **options)], [in_parts])
+    assert_same([unmask.step(canvas, c, u, backend="reference", **options)], [in_parts])
 
 
 @pytest.mark.parametrize("sampled", [False, True])
@@ -93,7 +95,7 @@ def test_off_the_cpu_it_needs_no_sync_and_traces(sampled):
 def test_the_shifts_cancel():
     c, u = (x.double() for x in logits((1, 2, 3, 50)))
     expected = (4 * c - 3 * u).log_softmax(-1).index_fill(-1, torch.tensor(7), -torch.inf)
-    for shift in (reference._log_softmax, reference._subtract_max):
+    for shift in (reference._log_softmax, reference.subtract_max):
         torch.testing.assert_close(reference.guided_log_probs(c, u, 7, 3, shift), expected)
 
 
@@ -116,3 +118,28 @@ def test_the_chi_square_test_can_fail():
         0.0455, abs=1e-4
     )
     assert chi_square_p(torch.tensor([0, 1, 2]), torch.tensor([1.0, 1.0, 0.0])) == 0
+
+
+@given(
+    vocabulary=st.sampled_from([2, 9, 70]),
+    dtype=st.sampled_from([*DTYPES, torch.float64]),
+    order=st.permutations(range(4)),
+    guidance=st.sampled_from([0, 0.3, 2, 1e30]),
+    temperature=st.sampled_from([0, 1e-30, 1, 30]),
+    ratio=st.sampled_from([0.1, 0.5, 1]),
+    fault=st.sampled_from([0, math.nan, math.inf, -math.inf]),
+)
+def test_the_cpus_step_is_the_references(
+    vocabulary, dtype, order, guidance, temperature, ratio, fault
+):
+    c, u = (relaid(x.round().to(dtype), order, 1) for x in logits((2, 2, 5, vocabulary)))
+    c[0, 0, 1, 1:] = fault
+    options = unmask_options(
+        "cpu", 2, mask_id=0, reveal_counts=[5, 9], lengths=[4, 3], c_offsets=[0, 3],
+        guidance_scale=guidance, class_temperature=temperature, top_k_ratio=ratio,
+    )  # fmt: skip
+    canvas = torch.zeros(2, 2, 4, dtype=torch.int64)
+    tuned, plain = (
+        unmask.step(canvas.clone(), c, u, backend=name, **options) for name in ("auto", "reference")
+    )
+    assert torch.equal(tuned, plain)

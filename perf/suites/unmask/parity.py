@@ -1,5 +1,6 @@
 """Judge the unmask step against the oracle: its tokens, its confidence, and what it reveals."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def verify_step(
     tokens: Tensor, c_logits: Tensor, u_logits: Tensor | None, *, backend: Backend, **options: Any
 ) -> str:
     """Check `step` with `options`, on copies of the canvas. A full reveal shows all its tokens."""
-    o = {**(unmask.step.__kwdefaults__ or {}), **options}
+    o = {**(inspect.unwrap(unmask.step).__kwdefaults__), **options}
     mask_id, guidance, counts = o["mask_id"], o["guidance_scale"], o["reveal_counts"]
     masked = reference.masked_cells(tokens, mask_id, o["lengths"])
     cells, vocabulary = reference.all_cells(tokens), c_logits.shape[-1]
@@ -28,7 +29,11 @@ def verify_step(
     oracle = reference.guided_log_probs(
         widened(c), u if u is None else widened(u), mask_id, guidance
     )
-    keys = cells, o["seeds"], torch.zeros_like(o["seeds"]).long() + o["step_index"]
+    keys = (
+        cells,
+        o["seeds"],
+        (torch.zeros_like(o["seeds"]).long() + o["step_index"]).clamp(0, 2**31 - 1),
+    )
 
     def run(counts: Tensor) -> Tensor:
         arguments = {**options, "reveal_counts": counts, "backend": backend}

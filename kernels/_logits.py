@@ -1,29 +1,19 @@
-"""From a cell's two rows of logits to its guided logits, c + g·(c − u)."""
+"""From a cell's two rows of logits to its guided logits, c + g·(c − u), and their softmax."""
 
+import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from tokensieve.kernels._primitives import INFINITY, Constant
-from tokensieve.kernels.unmask._rows import clamp, entry, with_stride
+from tokensieve.kernels._primitives import INFINITY, PADDING_KEY, Constant
 
 LOWEST_FLOAT32 = Constant(-(2 - 2**-23) * 2.0**127)
 LOWEST_BFLOAT16 = Constant(-(2 - 2**-7) * 2.0**127)
 LOWEST_FLOAT16 = Constant(-(2 - 2**-10) * 2.0**15)
-
-
-class Branch(NamedTuple):
-    """`[B, C, frames, V]` logits, and the frame at which each row starts."""
-
-    logits: Tensor | None
-    row_stride: int
-    codebook_stride: int
-    frame_stride: int
-    class_stride: int
-    offsets: Tensor | None
-    offsets_stride: int
+LOG2_E = Constant(math.log2(math.e))  # `tl.exp2` is one instruction, and `tl.exp` is five.
+COARSE, FINE = Constant(32.0), Constant(1.5 * 2.0**-13)
+"""Added to a float32 in range, they round it to a multiple of 2⁻¹⁸, and of 2⁻³⁶."""
 
 
 class Cell(NamedTuple):
@@ -34,22 +24,6 @@ class Cell(NamedTuple):
     u_ptr: tl.tensor | None
     u_stride: tl.tensor
     guidance: tl.tensor
-
-
-def branch(logits: Tensor | None, offsets: Tensor | None = None) -> Branch:
-    if logits is None:
-        return Branch(None, 0, 0, 0, 0, None, 0)
-    return Branch._make((logits, *logits.stride(), *with_stride(offsets)))
-
-
-@triton.jit
-def first_class(
-    source: Branch, frames: tl.tensor, row: tl.tensor, codebook: tl.tensor, frame: tl.tensor
-) -> tl.tensor:
-    """A pointer to a cell's logits. Past the end of its row, the last frame repeats."""
-    frame += clamp(entry(source.offsets, source.offsets_stride, row, 0), frames - 1)
-    at = row * source.row_stride + codebook.to(tl.int64) * source.codebook_stride
-    return source.logits + at + tl.minimum(frame, frames - 1).to(tl.int64) * source.frame_stride
 
 
 @triton.jit
@@ -89,3 +63,29 @@ def guide(cell: Cell, c: tl.tensor, u: tl.tensor) -> tl.tensor:
     """The guided logit, or −inf, never NaN. An explicit FMA rounds alike wherever it is inlined."""
     x = c if cell.u_ptr is None else tl.fma(c - u, cell.guidance, c)
     return tl.where(x > -INFINITY, x, -INFINITY)
+
+
+@triton.jit
+def first_at(values: tl.tensor, top: tl.tensor, classes: tl.tensor) -> tl.tensor:
+    """The lowest class whose value is `top`."""
+    return tl.min(tl.where(values == top, classes, PADDING_KEY), 0)
+
+
+@triton.jit
+def exact_sum(terms: tl.tensor) -> tl.tensor:
+    """The sum of up to 2¹³ terms in [0, 1], as integers, which add up alike in any order.
+
+    A term is cut into a coarse part and the rest, each counted in the low bits of a float32.
+    That is three additions, where a conversion to int64 would wait for the unit that takes `exp`.
+    """
+    tl.static_assert(terms.shape[0] <= 2**13)
+    coarse = terms + COARSE
+    fine = terms + (-coarse + (COARSE + FINE))
+    high = tl.sum(_ulps_above(coarse, COARSE).to(tl.uint32), 0).to(tl.float32)
+    return high * 2.0**-18 + tl.sum(_ulps_above(fine, FINE), 0).to(tl.float32) * 2.0**-36
+
+
+@triton.jit
+def _ulps_above(values: tl.tensor, ORIGIN: tl.constexpr) -> tl.tensor:
+    origin = tl.full((), ORIGIN, tl.float32).to(tl.int32, bitcast=True)
+    return values.to(tl.int32, bitcast=True) - origin

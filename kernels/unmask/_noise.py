@@ -1,5 +1,6 @@
-"""What both unmask kernels know of a request: its entries in `[B]` vectors, and its noise."""
+"""A request's noise, for both unmask kernels."""
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -7,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensieve.kernels._primitives import Constant
+from tokensieve.kernels._vectors import entry, step_of
 
 TINY = Constant(1e-10)
+LN_2, SQRT_HALF_BITS = Constant(math.log(2)), Constant(0x3F3504F3)
 POSITION_GROUP = Constant(-1)
 
 
@@ -31,29 +34,11 @@ class Philox(NamedTuple):
     step: tl.tensor
 
 
-def with_stride(vector: Tensor | None) -> tuple[Tensor | None, int]:
-    return vector, 0 if vector is None else vector.stride(0)
-
-
-@triton.jit
-def entry(
-    vector_ptr: tl.tensor | None, stride: tl.tensor, row: tl.tensor, default: tl.tensor
-) -> tl.tensor:
-    """A row's entry as an int64, or `default` if there is no vector."""
-    return tl.cast(default if vector_ptr is None else tl.load(vector_ptr + row * stride), tl.int64)
-
-
-@triton.jit
-def clamp(value: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """An entry brought into [0, `most`], as an int32."""
-    return tl.minimum(tl.maximum(value, 0), most).to(tl.int32)
-
-
 @triton.jit
 def philox_of(
     noise: Noise, step: tl.tensor, row: tl.tensor, codebook: tl.tensor, frame: tl.tensor
 ) -> Philox:
-    row_step = (entry(noise.row_steps, noise.row_steps_stride, row, 0) + step).to(tl.int32)
+    row_step = step_of(noise.row_steps, noise.row_steps_stride, row, step)
     return Philox(entry(noise.seeds, noise.seeds_stride, row, 0), frame, codebook, row_step)
 
 
@@ -80,3 +65,18 @@ def position_uniforms(philox: Philox) -> tl.tensor:
 def exponential(uniforms: tl.tensor) -> tl.tensor:
     """Positive and finite for any uniform in [0, 1]. Gumbel noise is minus its logarithm."""
     return -tl.log(uniforms + TINY) + TINY
+
+
+@triton.jit
+def quick_exponential(uniforms: tl.tensor) -> tl.tensor:
+    """`exponential` within a relative 4·10⁻⁷. `tl.log` spends as much again on values outside.
+
+    The uniform is (1 + f)·2ᵉ with 1 + f in [√½, √2), and log(1 + f) is a minimax polynomial.
+    """
+    bits = (uniforms + TINY).to(tl.int32, bitcast=True)
+    exponent = (bits - SQRT_HALF_BITS) & -(1 << 23)
+    f = (bits - exponent).to(tl.float32, bitcast=True) - 1.0
+    p = f * -0.10082381 + 0.16180507
+    p = (((p * f - 0.17243226) * f + 0.19906883) * f - 0.24971228) * f + 0.33334715
+    p = ((p * f - 0.50000323) * f + 1.0) * f
+    return exponent.to(tl.float32) * (-LN_2 / (1 << 23)) + TINY - p

@@ -1,0 +1,96 @@
+"""The unmask step for a CPU. It reads only masked cells, and draws noise only for their top k."""
+
+import torch
+from torch import Tensor
+
+from tokensieve.reference import unmask as plain
+from tokensieve.reference._dtypes import wide
+from tokensieve.reference._masked import steps_of
+from tokensieve.reference._philox import philox, uniform
+from tokensieve.reference.fast._logits import allows_all, copy_rows, parts
+from tokensieve.reference.unmask import Cells
+
+
+def step(
+    tokens: Tensor,
+    c_logits: Tensor,
+    u_logits: Tensor | None,
+    mask_id: int,
+    reveal_counts: Tensor,
+    seeds: Tensor,
+    step_index: int,
+    row_steps: Tensor | None,
+    lengths: Tensor | None,
+    c_offsets: Tensor | None,
+    u_offsets: Tensor | None,
+    guidance_scale: float,
+    class_temperature: float,
+    top_k: int,
+    layer_penalty_factor: float,
+    position_temperature: float,
+) -> None:
+    """The reference's canvas, bit for bit."""
+    steps = steps_of(seeds, step_index, row_steps)
+    masked = plain.masked_cells(tokens, mask_id, lengths)
+    predicted = torch.zeros_like(tokens, dtype=torch.int64)
+    confidence = torch.zeros_like(tokens, dtype=wide(c_logits))
+
+    for cells in map(Cells._make, parts(masked, c_logits.shape[-1])):
+        c = _logits_of(cells, c_logits, c_offsets)
+        u = None if u_logits is None else _logits_of(cells, u_logits, u_offsets)
+        log_probs = _guided_log_probs(c, u, mask_id, guidance_scale)
+        if class_temperature:
+            best, chosen = _draw(log_probs, cells, seeds, steps, class_temperature, top_k)
+        else:
+            best, chosen = log_probs.max(-1)
+        predicted[cells] = chosen.where(best > -torch.inf, int(mask_id == 0))
+        confidence[cells] = best
+
+    cells = plain.all_cells(tokens)
+    noise = plain.position_uniforms(cells, seeds, steps) if position_temperature else None
+    rank = plain.rank_cells(confidence, layer_penalty_factor, position_temperature, noise)
+    plain.reveal(tokens, predicted, rank, masked, reveal_counts)
+
+
+def _logits_of(cells: Cells, logits: Tensor, offsets: Tensor | None) -> Tensor:
+    return copy_rows(logits, plain.shifted(cells, offsets, logits.shape[2] - 1))
+
+
+def _guided_log_probs(c: Tensor, u: Tensor | None, mask_id: int, guidance_scale: float) -> Tensor:
+    """In place, and with no masks, unless a class is ruled out."""
+    if not (allows_all(c) and (u is None or allows_all(u))):
+        return plain.guided_log_probs(c, u, mask_id, guidance_scale, shift=plain.subtract_max)
+    logits = c.to(wide(c))
+    if u is not None:
+        c, u = (x.sub_(x.amax(-1, keepdim=True)) for x in (logits, u.to(wide(u))))
+        logits = torch.sub(c, u, out=u).mul_(guidance_scale).add_(c)
+    log_probs = logits.log_softmax(-1)
+    log_probs[:, mask_id] = -torch.inf
+    return log_probs.nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
+
+
+def _draw(
+    log_probs: Tensor, cells: Cells, seeds: Tensor, steps: Tensor, temperature: float, top_k: int
+) -> tuple[Tensor, Tensor]:
+    """`[N]` largest log-probabilities, and tokens."""
+    classes = _largest(log_probs, top_k)
+    kept = log_probs.gather(1, classes)
+    best = kept.amax(-1, keepdim=True)
+    row, codebook, frame = (index[:, None] for index in cells)
+    words = torch.stack(philox(seeds[row], (classes >> 2, frame, codebook, steps[row])))
+    noise = plain.gumbel(uniform(words.gather(0, classes[None] & 3)[0]))
+    scores = (kept - best) / temperature + noise
+    winners = classes.where(scores == scores.amax(-1, keepdim=True), log_probs.shape[-1])
+    return best[:, 0], winners.amin(-1)
+
+
+def _largest(values: Tensor, k: int) -> Tensor:
+    """`[N, k]` indices, in any order. Ties go to the lowest index."""
+    if k == values.shape[-1]:
+        return torch.arange(k, device=values.device).expand(values.shape)
+    top, indices = values.topk(k + 1, sorted=False)
+    last, places = top.topk(2, largest=False)
+    indices.scatter_(1, places[:, :1], indices[:, k:].clone())
+    tied = (last[:, 0] == last[:, 1]).nonzero()[:, 0]
+    indices[tied, :k] = plain.largest(values[tied], k).nonzero()[:, 1].view(-1, k)
+    return indices[:, :k]
