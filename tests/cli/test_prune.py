@@ -179,7 +179,7 @@ def test_the_defaults_and_the_short_form_of_model():
         (["."], "not a file"),
         (["empty.mp4"], "empty.mp4: truncated, damaged or not a video"),
         (["half.mp4"], "half.mp4: truncated"),
-        (["half.jpg", "--picture", "out.png"], "half.jpg: truncated, damaged or unsupported JPEG"),
+        (["half.jpg", "--picture", "out.png"], "half.jpg: cannot be read as a photo: image file"),
         (["song.flac"], "song.flac: has no video stream"),
         (["notes.txt"], "notes.txt: has no video stream"),
         (["a.mp4", "--ask", "caf\udce9"], "--ask is not valid UTF-8"),

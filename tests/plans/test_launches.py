@@ -45,7 +45,7 @@ def pairs(new):
 
 
 def statistics(new):
-    return (new(4, dtype=torch.float32).contiguous() for _ in range(2))
+    return (new(4, dtype=torch.float32).contiguous().fill_(1) for _ in range(2))
 
 
 # Each takes a maker of tensors and a maker of numbers, and gives a call.

@@ -11,7 +11,7 @@ from tokensieve.integrations.transformers import _methods, prune_inputs
 from tokensieve.perf.harness.check import kernels_on
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-EXTRA_MODULES = ("av", "num2words", "PIL", "torchvision", "transformers")
+EXTRA_MODULES = ("av", "num2words", "PIL", "pillow_heif", "torchvision", "transformers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
