@@ -3,27 +3,14 @@
 This is the definition and, in float64, the oracle. A video is T frames of P tokens with D channels.
 """
 
-from typing import NamedTuple, cast
-
 import torch
 from torch import Tensor
 
 from tokensieve.reference._dtypes import wide
+from tokensieve.reference._video import MIN_NORM, Selection, count_left, selection_of
 
 BANDWIDTHS = (1 / 8, 1 / 4, 1 / 2, 1.0, 2.0)
 TEMPERATURE = 0.01
-MIN_NORM = 1e-12
-
-
-class Selection(NamedTuple):
-    """The K tokens kept from T frames of P tokens."""
-
-    mask: Tensor
-    """`[T, P]` bool, true where a token is kept."""
-    indices: Tensor
-    """`[K]` int64, ascending positions in the flattened `[T·P]` video."""
-    frame_counts: Tensor
-    """`[T]` int64, the tokens kept in each frame. Each is at least 1."""
 
 
 def select(tokens: Tensor, q: float) -> Selection:
@@ -87,19 +74,18 @@ def pick(to_video: Tensor, to_frame: Tensor, usable: Tensor, q: float) -> Select
     tier = torch.where(rank == 0, 0, torch.where(rank < budgets[:, None], 1, 2))
     order = score.flatten().argsort(stable=True)
     order = order[tier.flatten()[order].argsort(stable=True)]
-    indices = order[: retained_count(frames, per_frame, q)].sort().values
-
-    mask = usable.new_zeros(frames * per_frame).index_fill(0, indices, True).view(frames, per_frame)
-    return Selection(mask, indices, mask.sum(1))
+    return selection_of(order[: retained_count(frames, per_frame, q)], frames, per_frame)
 
 
 def retained_count(frames: int, per_frame: int, q: float) -> int:
-    """K, truncated in Python floats, as vLLM does when it sizes its placeholders."""
-    total = frames * per_frame
-    kept: int = torch.sym_int(total * (1.0 - q))
-    if isinstance(kept, torch.SymInt):  # torch 2.11 cannot trace `sym_min` of plain integers.
-        return cast(int, torch.sym_max(frames, torch.sym_min(total, kept)))
-    return max(frames, min(total, kept))
+    """K: never less than a token for each frame."""
+    return count_left(frames * per_frame, q, least=frames)
+
+
+def fraction_for(frames: int, per_frame: int, keep: int) -> float:
+    """The q for which K is `keep`: 1 − K / T·P, or just under that if it truncates to K − 1."""
+    q = 1 - keep / (frames * per_frame)
+    return q if retained_count(frames, per_frame, q) == keep else q - 2**-52
 
 
 def lowest(values: Tensor, count: int) -> Tensor:

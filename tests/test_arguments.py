@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import assert_same, randn
-from tokensieve import _validate, cdpruner, vidcom2
+from tokensieve import _validate, cdpruner, evs, vidcom2
 
 X = randn(2, 4, 4)
 
@@ -23,6 +23,9 @@ forms = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 # A call of one value, a good value, and a bad one.
 CALLS = {
     "vidcom2 q": (lambda v: vidcom2.select(X, v).indices, 0.5, 1.0),
+    "vidcom2 keep": (lambda v: vidcom2.select(X, keep=v).indices, 3, 1),
+    "evs q": (lambda v: evs.select(X, v).indices, 0.25, -0.5),
+    "evs keep": (lambda v: evs.select(X, keep=v).indices, 5, 9),
     "vidcom2 count": (lambda v: vidcom2.low_variance_channels(X, v), 2, 5),
     "vidcom2 merge": (lambda v: vidcom2.compute_retention_mask(X[0], (2, 4, 2), v, 0.5), 2, 2.0),
     "vidcom2 size": (lambda v: vidcom2.compute_retention_mask(X[0], (v, 2, 1), 1, 0.5), 2, -2),
@@ -79,6 +82,7 @@ def test_an_integer_beyond_any_float_is_refused():
         vidcom2.select(X, 10**400)
 
 
+@pytest.mark.long
 @forms
 def test_every_form_under_torch_compile(device, form):
     def prune(x, q, keep, split):
@@ -91,6 +95,17 @@ def test_every_form_under_torch_compile(device, form):
         assert_same(traced(x, *map(form, values)), prune(x, *values))
     with pytest.raises(ValueError, match=r"q must be a fraction in \[0, 1\), got 1.5"):
         traced(x, *map(form, (1.5, 2, True)))
+
+
+@pytest.mark.parametrize("form", [np.array, torch.tensor])
+def test_an_array_under_torch_compile(form):
+    def prune(x, size, keeps):
+        return evs.compute_retention_mask(x[0], size, 1, 0.25), *cdpruner.select([*x], None, keeps)
+
+    torch.compiler.reset()
+    traced = torch.compile(prune, backend="eager")
+    for values in [([2, 2, 1], [1, 3]), ([1, 2, 2], [2, 0])]:
+        assert_same(traced(X, *map(form, values)), prune(X, *values))
 
 
 def test_one_graph_needs_python_numbers_and_says_so():

@@ -7,17 +7,17 @@ Every op takes `backend`: `"auto"` is Triton for GPU tensors and tuned PyTorch e
 are float32, float16 or bfloat16 with any strides, and the reference also takes float64.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from tokensieve import _ops, _validate
+from tokensieve import _ops, _validate, _video
 from tokensieve._ops import Backend
 from tokensieve.reference import vidcom2 as reference
+from tokensieve.reference._video import Selection
 from tokensieve.reference.fast import vidcom2 as fast
-from tokensieve.reference.vidcom2 import Selection, retained_count
 
 if TYPE_CHECKING:
     import tokensieve.kernels.vidcom2 as kernels
@@ -34,20 +34,21 @@ __all__ = [
 ]
 
 _MAX_FRAMES = 65_536  # Each frame's program weighs all the frames.
-_MAX_TOKENS = 2**30  # Tokens are numbered in 32 bits; element offsets have 64.
 
 
 @_ops.public()
-def select(tokens: Tensor, q: float, *, backend: Backend = "auto") -> Selection:
-    """Prune the fraction `q` of a video's tokens.
+def select(
+    tokens: Tensor, q: float | None = None, *, keep: int | None = None, backend: Backend = "auto"
+) -> Selection:
+    """Prune the fraction `q` of a video's tokens, or all but `keep` of them.
 
-    Exactly `compute_retained_tokens_count(P, T, q)` tokens stay, at least one in each frame. Ties
-    go to the lowest index. A token with a NaN or an infinity counts as zeros and is kept last.
-    An empty video gives an empty selection.
+    At least one token stays in each frame. Ties go to the lowest index. A token with a NaN or an
+    infinity counts as zeros and is kept last. An empty video gives an empty selection.
 
     Args:
         tokens: `[T, P, D]`.
-        q: The fraction to prune, in [0, 1).
+        q: The fraction to prune, in [0, 1). K is then `compute_retained_tokens_count(P, T, q)`.
+        keep: K itself, from T to T·P, in place of `q`.
 
     Returns:
         `mask` `[T, P]` bool, `indices` `[K]` int64 ascending, and `frame_counts` `[T]` int64.
@@ -58,17 +59,13 @@ def select(tokens: Tensor, q: float, *, backend: Backend = "auto") -> Selection:
         >>> kept.shape
         torch.Size([128, 576])
     """
-    _check_tokens("tokens", tokens, "[T, P, D]", backend)
-    _validate.integer("the number of frames", tokens.shape[0], 0, _MAX_FRAMES)
-    q = _validate.fraction("q", q)
+    _video.check_tokens("tokens", tokens, "[T, P, D]", backend)
+    frames = _validate.integer("the number of frames", tokens.shape[0], 0, _MAX_FRAMES)
+    keep = _video.checked_keep(tokens, q, keep, least=frames)
+    op, amount = (_select, _validate.fraction("q", q)) if keep is None else (_select_count, keep)
     if tokens.numel() == 0:
-        frames = tokens.shape[0]
-        return Selection(
-            tokens.new_zeros(tokens.shape[:2], dtype=torch.bool),
-            tokens.new_zeros(0, dtype=torch.int64),
-            tokens.new_zeros(frames, dtype=torch.int64),
-        )
-    return Selection(*_select(_ops.detached(tokens), q, backend))
+        return _video.nothing_kept(tokens)
+    return Selection(*op(_ops.detached(tokens), amount, backend))
 
 
 @_ops.public()
@@ -86,7 +83,7 @@ def low_variance_channels(tokens: Tensor, count: int, *, backend: Backend = "aut
         >>> low_variance_channels(torch.tensor([[0.0, 5.0, 1.0], [9.0, 5.0, 2.0]]), 2)
         tensor([1, 2])
     """
-    _check_tokens("tokens", tokens, "[..., D]", backend)
+    _video.check_tokens("tokens", tokens, "[..., D]", backend)
     count = _validate.integer("count", count, 0, tokens.shape[-1])
     if tokens.numel() == 0 or count == 0:
         return torch.arange(count, device=tokens.device)  # With no tokens, all channels tie.
@@ -114,7 +111,7 @@ def gaussian_similarity(
         >>> gaussian_similarity(torch.ones(1, 2, 4), torch.arange(4))
         (tensor([[5., 5.]]), tensor([[5., 5.]]))
     """
-    _check_tokens("tokens", tokens, "[T, P, D]", backend)
+    _video.check_tokens("tokens", tokens, "[T, P, D]", backend)
     _validate.indices("channels", channels, "[C]", tokens.device)
     if tokens.numel() == 0:
         return _ops.empty_scores(tokens), _ops.empty_scores(tokens)
@@ -129,11 +126,7 @@ def compute_retained_tokens_count(tokens_per_frame: int, num_frames: int, q: flo
         >>> compute_retained_tokens_count(100, 10, 0.9)  # 1 − 0.9 is just under 0.1.
         99
     """
-    return retained_count(
-        _validate.integer("num_frames", num_frames, 0),
-        _validate.integer("tokens_per_frame", tokens_per_frame, 0),
-        _validate.fraction("q", q),
-    )
+    return reference.retained_count(*_video.checked_count(tokens_per_frame, num_frames, q))
 
 
 @_ops.public()
@@ -160,42 +153,23 @@ def compute_retention_mask(
         >>> int(compute_retention_mask(torch.randn(4 * 49, 64), (4, 14, 14), 2, 0.5).sum())
         98
     """
-    _check_tokens("video_embeds", video_embeds, "[T·P, D]", backend)
-    merge = _validate.integer("spatial_merge_size", spatial_merge_size, 1)
-    frames, height, width = _video_size(video_size_thw)
-    per_frame = (height // merge) * (width // merge)
-    rows, channels = video_embeds.shape
-    if rows != frames * per_frame:
-        raise ValueError(
-            f"video_embeds must have {frames * per_frame} rows for video_size_thw "
-            f"{(frames, height, width)} and spatial_merge_size {merge}, got {rows}"
-        )
-    tokens = video_embeds.view(frames, per_frame, channels)
-    return select(tokens, q, backend=backend).mask.flatten()
-
-
-def _video_size(size: Sequence[int] | Tensor) -> list[int]:
-    values = size.tolist() if hasattr(size, "tolist") else size
-    if not isinstance(values, list | tuple):
-        raise TypeError(f"video_size_thw must be a list, tuple or tensor (T, H, W), got {size!r}")
-    if len(values) != 3:
-        raise ValueError(f"video_size_thw must be three integers (T, H, W), got {values}")
-    return [_validate.integer("each entry of video_size_thw", value, 0) for value in values]
-
-
-def _check_tokens(name: str, tokens: Tensor, layout: str, backend: str) -> None:
-    _validate.tokens(name, tokens, layout, backend)
-    if tokens.numel() > _MAX_TOKENS * tokens.shape[-1]:
-        raise ValueError(f"{name} may hold {_MAX_TOKENS:,} tokens, got shape {list(tokens.shape)}")
+    tokens = _video.unflattened(video_embeds, video_size_thw, spatial_merge_size, backend)
+    return select(tokens, _validate.fraction("q", q), backend=backend).mask.flatten()
 
 
 def _empty_selection(tokens: Tensor, q: float, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     frames, per_frame, _ = tokens.shape
-    return (
-        tokens.new_empty((frames, per_frame), dtype=torch.bool),
-        tokens.new_empty(retained_count(frames, per_frame, q), dtype=torch.int64),
-        tokens.new_empty(frames, dtype=torch.int64),
-    )
+    return _video.empty_selection(tokens, reference.retained_count(frames, per_frame, q))
+
+
+def _by_count(by_fraction: Callable[[Tensor, float], Any]) -> Callable[[Tensor, int], Any]:
+    """The count becomes a fraction inside the op, as `torch.compile` recompiles for each float."""
+
+    def select(tokens: Tensor, keep: int) -> Any:
+        frames, per_frame, _ = tokens.shape
+        return by_fraction(tokens, reference.fraction_for(frames, per_frame, keep))
+
+    return select
 
 
 _select = _ops.define(
@@ -204,6 +178,13 @@ _select = _ops.define(
     reference=reference.select,
     triton=kernels.select,
     fast=fast.select,
+)
+_select_count = _ops.define(
+    "vidcom2_select_count(Tensor tokens, SymInt keep, str backend) -> (Tensor, Tensor, Tensor)",
+    fake=lambda tokens, keep, _: _video.empty_selection(tokens, keep),
+    reference=_by_count(reference.select),
+    triton=_by_count(kernels.select),
+    fast=_by_count(fast.select),
 )
 _low_variance_channels = _ops.define(
     "vidcom2_low_variance_channels(Tensor tokens, SymInt count, str backend) -> Tensor",

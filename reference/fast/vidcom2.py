@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from tokensieve.reference._dtypes import wide
-from tokensieve.reference.vidcom2 import MIN_NORM, Selection, gaussians, lowest, pick
+from tokensieve.reference._video import MIN_NORM, Selection
+from tokensieve.reference.vidcom2 import gaussians, lowest, pick
 
 
 def select(tokens: Tensor, q: float) -> Selection:

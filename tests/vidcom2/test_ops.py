@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from tests.helpers import assert_same, bunny
 from tokensieve import vidcom2
+from tokensieve.reference import vidcom2 as reference
 
 X = torch.zeros(2, 4, 8)
 
@@ -16,6 +19,42 @@ X = torch.zeros(2, 4, 8)
 )
 def test_count(per_frame, frames, q, count):
     assert vidcom2.compute_retained_tokens_count(per_frame, frames, q) == count
+
+
+def test_keep_gives_a_count_that_its_fraction_misses(device, backend):
+    tokens = bunny(3, 10, 16).to(device)
+    assert len(vidcom2.select(tokens, 1 - 6 / 30).indices) == 5
+    for keep in (3, 6, 30):
+        mask, indices, counts = vidcom2.select(tokens, keep=keep, backend=backend)
+        assert (int(mask.sum()), len(indices), int(counts.sum())) == (keep, keep, keep)
+        assert counts.min() >= 1
+
+
+def test_keep_picks_as_its_fraction_does(device, backend):
+    tokens = bunny(4, 16, 32).to(device)
+    assert_same(vidcom2.select(tokens, keep=16, backend=backend), vidcom2.select(tokens, 0.75))
+
+
+@given(st.integers(1, 65_536), st.integers(1, 16_384), st.floats(0, 1))
+@example(65_536, 16_384, 1 - 2**-30)
+def test_every_count_has_a_fraction(frames, per_frame, share):
+    keep = frames + int(share * frames * (per_frame - 1))
+    q = reference.fraction_for(frames, per_frame, keep)
+    assert vidcom2.compute_retained_tokens_count(per_frame, frames, q) == keep
+
+
+@pytest.mark.parametrize(
+    ("amount", "error", "message"),
+    [
+        ({}, TypeError, "either q.* or keep.* got neither"),
+        ({"q": 0.5, "keep": 4}, TypeError, "either q.* or keep.* got both"),
+        ({"keep": 1}, ValueError, "keep must be from 2 to 8, got 1"),
+        ({"keep": 9}, ValueError, "keep must be from 2 to 8, got 9"),
+    ],
+)
+def test_a_bad_amount_is_refused(amount, error, message):
+    with pytest.raises(error, match=message):
+        vidcom2.select(X, **amount)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +73,7 @@ def test_an_empty_video_gives_empty_results(device, backend, shape):
     tokens = torch.zeros(shape, device=device)
     mask, indices, counts = vidcom2.select(tokens, 0.5, backend=backend)
     assert (mask.shape, indices.tolist(), counts.tolist()) == (shape[:2], [], [0] * shape[0])
+    assert vidcom2.select(tokens, keep=0, backend=backend).indices.tolist() == []
     flat = vidcom2.compute_retention_mask(tokens.flatten(0, 1), (*shape[:2], 1), 1, 0.5)
     assert (flat.shape, flat.dtype) == ((0,), torch.bool)
     channels = vidcom2.low_variance_channels(tokens, 2, backend=backend)
@@ -107,6 +147,7 @@ def test_opcheck(device, backend):
     tokens = bunny(4, 2, 12).to(device).transpose(0, 1)
     for name, argument in [
         ("select", 0.5),
+        ("select_count", 5),
         ("low_variance_channels", 5),
         ("gaussian_similarity", torch.arange(5, device=device)),
     ]:
@@ -122,6 +163,7 @@ def test_every_function_traces_into_one_graph(device, backend, dynamic):
         channels = vidcom2.low_variance_channels(tokens, width // 2, backend=backend)
         return (
             rows[vidcom2.select(tokens, q, backend=backend).indices],
+            rows[vidcom2.select(tokens, keep=frames + 3, backend=backend).indices],
             rows[: vidcom2.compute_retained_tokens_count(per_frame, frames, q)],
             vidcom2.compute_retention_mask(rows, [frames, per_frame, 1], 1, q, backend=backend),
             *vidcom2.gaussian_similarity(tokens, channels, backend=backend),

@@ -1,0 +1,86 @@
+"""The last stage of pruning a video: from keys to the mask, the indices and the frame counts."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokensieve.autotune import Config, Gpu, Tunable
+from tokensieve.kernels._primitives import cdiv, select_smallest
+
+
+def default_config(gpu: Gpu) -> Config:
+    return {
+        "programs": min(gpu.multiprocessors, 16),  # Each reads all keys; more would crowd the L2.
+        "BLOCK": 8192,
+        "BLOCK_T": 16,
+        "BLOCK_P": 256,
+        "num_warps": 16,  # The most that AMD's 64-wide warps allow.
+    }
+
+
+def keep_smallest(
+    gpu: Gpu, tunable: Tunable, keys: Tensor, keep: int, bits: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of `[T, P]` keys in [0, 2^`bits`). `tunable` gives a config like `default_config`'s."""
+    frames, per_frame = keys.shape
+    mask = torch.empty_like(keys, dtype=torch.bool)
+    indices = keys.new_empty(keep, dtype=torch.int64)
+    frame_counts = keys.new_empty(frames, dtype=torch.int64)
+
+    config = dict(tunable(gpu, keys.dtype, frames * per_frame))
+    per_program = cdiv(frames, config.pop("programs"))
+    _kept_kernel[(cdiv(frames, per_program),)](
+        keys, frames, per_frame, per_program, keep, mask, indices, frame_counts, BITS=bits, **config
+    )
+    return mask, indices, frame_counts
+
+
+@triton.jit(do_not_specialize=["frames", "per_frame", "per_program", "keep"])
+def _kept_kernel(
+    keys_ptr: tl.tensor,
+    frames: tl.tensor,
+    per_frame: tl.tensor,
+    per_program: tl.tensor,
+    keep: tl.tensor,
+    mask_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    frame_counts_ptr: tl.tensor,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+) -> None:
+    """One program owns a run of frames, and writes their part of the three outputs.
+
+    Every program finds the same cut among all the keys, which takes no
+    longer than one doing it, and spares a launch.
+    """
+    first = tl.program_id(0) * per_program
+    last = tl.minimum(first + per_program, frames)
+    select_smallest(
+        keys_ptr, mask_ptr, indices_ptr, frames * per_frame, keep,
+        first * per_frame, last * per_frame, BITS, BLOCK,
+    )  # fmt: skip
+    tl.debug_barrier()
+
+    for first_frame in range(first, last, BLOCK_T):
+        frame = first_frame + tl.arange(0, BLOCK_T)
+        _count_kept(mask_ptr, per_frame, frame, last, frame_counts_ptr, BLOCK_P)
+
+
+@triton.jit
+def _count_kept(
+    mask_ptr: tl.tensor,
+    per_frame: tl.tensor,
+    frame: tl.tensor,
+    last: tl.tensor,
+    frame_counts_ptr: tl.tensor,
+    BLOCK_P: tl.constexpr,
+) -> None:
+    kept = tl.zeros((frame.shape[0], BLOCK_P), tl.int32)
+    for start in range(0, per_frame, BLOCK_P):
+        row = start + tl.arange(0, BLOCK_P)[None, :]
+        inside = (frame < last)[:, None] & (row < per_frame)
+        kept += tl.load(mask_ptr + frame[:, None] * per_frame + row, inside, 0).to(tl.int32)
+    tl.store(frame_counts_ptr + frame, tl.sum(kept, 1), mask=frame < last)

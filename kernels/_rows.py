@@ -1,0 +1,47 @@
+"""Tiles of whole rows, for kernels that keep about two float32 copies of a row in registers.
+
+A tile is `[CHUNKS, BLOCK_P, CHUNK]`, since threads spread over the last dimensions first. The
+row's width must be a `constexpr`, so that the padding takes no registers.
+"""
+
+import triton
+import triton.language as tl
+
+from tokensieve.autotune import Config, Gpu, bucket
+from tokensieve.kernels._primitives import Constant, cdiv
+
+RESIDENT_WARPS = 16  # Of such a kernel, that a multiprocessor's registers hold.
+NARROW_ROW = Constant(1792)  # Beyond this, a warp's registers could not hold two copies.
+NARROWEST_TILE = 64
+
+
+def tile(gpu: Gpu, config: Config, channels: int, itemsize: int) -> dict[str, int]:
+    """From a config's `BLOCK_P` and `num_warps` to the tile's sizes, and the stages of its loop.
+
+    A narrow row is cut into chunks that part of a warp spans, so few lanes are wasted. Its norm
+    then needs no barrier. Such a tile has enough loads in flight with no stages.
+    """
+    whole, rows = bucket(channels), config["BLOCK_P"]
+    if channels > NARROW_ROW.value:
+        stages = _stages(gpu, config, whole * itemsize)
+        return {"CHUNKS": 1, "CHUNK": whole, "BLOCK_P": rows, "STAGES": stages}
+    chunk = min(max(bucket(cdiv(channels, 5)), NARROWEST_TILE), 256, whole)
+    rows = max(config["num_warps"] * 32 * (16 // itemsize) // chunk, 1)
+    return {"CHUNKS": whole // chunk, "CHUNK": chunk, "BLOCK_P": min(rows, 16), "STAGES": 1}
+
+
+def _stages(gpu: Gpu, config: Config, row_bytes: int) -> int:
+    """Each stage after the first is a tile that waits in shared memory, so as many as fit."""
+    spare_bytes = (gpu.shared_bytes - 32 * 1024) // (RESIDENT_WARPS // config["num_warps"])
+    return 1 + min(spare_bytes // (config["BLOCK_P"] * row_bytes), 2)
+
+
+@triton.jit
+def columns(CHUNKS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, CHUNKS)[:, None, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+
+
+@triton.jit
+def lengths(x: tl.tensor) -> tl.tensor:
+    """The Euclidean norms of a tile's rows, `[1, BLOCK_P, 1]`."""
+    return tl.sqrt_rn(tl.sum(tl.sum(x * x, 0, keep_dims=True), 2, keep_dims=True))

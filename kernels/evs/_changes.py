@@ -1,0 +1,91 @@
+"""EVS's first stage: how far each token has moved since the frame before, as a sortable key."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokensieve.autotune import Config, Gpu, tunable
+from tokensieve.kernels import _rows
+from tokensieve.kernels._primitives import Constant, cdiv, is_finite
+
+MIN_NORM = Constant(1e-12)
+
+# The distance between unit tokens sorts as the change does, and lies in [0, 2]. Its rounding error
+# is absolute, so a fixed point holds it in fewer bits than a float, which shortens the search.
+KEY_BITS = 27
+STEPS_PER_UNIT = Constant(2.0**25)
+FIRST_FRAME_KEY, REPEATED_KEY, BROKEN_KEY = Constant(0), Constant(2**26 + 1), Constant(2**26 + 2)
+RIGHT_ANGLE = Constant(2**0.5)
+
+# A run also reads the frame before it, which for the shortest is a fifth more. The longest keeps
+# the last wave of programs short.
+MIN_RUN, MAX_RUN = 5, 32
+
+
+@tunable("evs.changes", "programs", "BLOCK_P", "num_warps")
+def changes_config(gpu: Gpu, dtype: torch.dtype, channels: int, tokens: int) -> Config:
+    # A thread holds 32 channels. Small programs, all running at once, load the GPU most evenly.
+    warps = min(max(channels // 1024, 4), 16)
+    programs = gpu.multiprocessors * (_rows.RESIDENT_WARPS // warps)
+    return {"programs": programs, "BLOCK_P": max(4096 // channels, 1), "num_warps": warps}
+
+
+def change_keys(gpu: Gpu, tokens: Tensor) -> Tensor:
+    """`[T, P, D]` -> `[T, P]` int32, the smaller the sooner kept."""
+    frames, per_frame, channels = tokens.shape
+    config = changes_config(gpu, tokens.dtype, channels, frames * per_frame)
+    tile = _rows.tile(gpu, config, channels, tokens.dtype.itemsize)
+    tiles = cdiv(per_frame, tile["BLOCK_P"])
+    run = min(max(cdiv(frames - 1, max(config["programs"] // tiles, 1)), MIN_RUN), MAX_RUN)
+    keys = tokens.new_empty((frames, per_frame), dtype=torch.int32)
+    # Fused into the subtraction, one unit token would be rounded and the other not.
+    _changes_kernel[(tiles * max(cdiv(frames - 1, run), 1),)](
+        tokens, *tokens.stride(), frames, per_frame, run, keys,
+        D=channels, **tile, num_warps=config["num_warps"], enable_fp_fusion=False,
+    )  # fmt: skip
+    return keys
+
+
+@triton.jit(do_not_specialize=["frames", "per_frame", "run"])
+def _changes_kernel(
+    tokens_ptr: tl.tensor,
+    stride_t: tl.tensor,
+    stride_p: tl.tensor,
+    stride_d: tl.tensor,
+    frames: tl.tensor,
+    per_frame: tl.tensor,
+    run: tl.tensor,
+    keys_ptr: tl.tensor,
+    D: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """One program owns a few places over a run of frames, and writes their keys.
+
+    It starts a frame early, and keeps the last unit tokens in registers. Every row goes through
+    the same instructions, so a repeated token is at exactly 0, and any other rounds up from there.
+    """
+    tiles = tl.cdiv(per_frame, BLOCK_P)
+    start = tl.program_id(0) // tiles * run
+    place = tl.program_id(0) % tiles * BLOCK_P + tl.arange(0, BLOCK_P)[None, :, None]
+    column = _rows.columns(CHUNKS, CHUNK)
+    rows_ptr = tokens_ptr + place.to(tl.int64) * stride_p + column.to(tl.int64) * stride_d
+    inside = (place < per_frame) & (column < D)
+
+    before = tl.zeros((CHUNKS, BLOCK_P, CHUNK), tl.float32)
+    was_directed = tl.zeros((1, BLOCK_P, 1), tl.int1)
+    for frame in tl.range(start, tl.minimum(start + run + 1, frames), num_stages=STAGES):
+        x = tl.load(rows_ptr + tl.cast(frame, tl.int64) * stride_t, inside, 0.0).to(tl.float32)
+        x = tl.where(column < D, x, 0.0)  # Lets the compiler drop the padding of a staged tile.
+        norm = _rows.lengths(x)
+        unit = tl.where(column < D, x * tl.div_rn(1.0, tl.maximum(norm, MIN_NORM)), 0.0)
+        directed = is_finite(norm) & (norm >= MIN_NORM)
+        distance = tl.where(directed & was_directed, _rows.lengths(unit - before), RIGHT_ANGLE)
+        key = -tl.ceil(tl.minimum(distance, 2.0) * STEPS_PER_UNIT).to(tl.int32) + REPEATED_KEY
+        key = tl.where(frame == 0, FIRST_FRAME_KEY, tl.where(is_finite(norm), key, BROKEN_KEY))
+        places = tl.where((frame > start) | (frame == 0), per_frame, 0)
+        tl.store(keys_ptr + frame * per_frame + place, key, mask=place < places)
+        before, was_directed = unit, directed
