@@ -1,53 +1,75 @@
-"""A vLLM plugin that computes Qwen3-VL's VidCom2 mask with our kernels.
+"""A vLLM plugin that computes the masks of video pruning, EVS's and VidCom2's, with our kernels.
 
 vLLM loads it in each of its processes. It does nothing unless `TOKENSIEVE_VLLM` is 1, or is unset
 and `VLLM_PLUGINS` names it.
+
+It imports none of vLLM's modules. Some of them read settings as they load, which vLLM makes only
+after it has loaded its plugins.
 """
 
-import importlib
+import functools
 import inspect
+import itertools
 import logging
 import os
 import sys
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from tokensieve import vidcom2
+import torch
 
-__all__ = ["disable_vidcom2", "enable_vidcom2"]
+from tokensieve import _ops, evs, vidcom2
+from tokensieve.integrations._imports import when_imported
 
-_HOST = "vllm.model_executor.models.qwen3_vl"
-_MASK, _COUNT = "vidcom2_compute_retention_mask", "vidcom2_compute_retained_tokens_count"
-_ORIGINAL = "_tokensieve_original_mask"
+__all__ = ["disable_evs", "disable_vidcom2", "enable_evs", "enable_vidcom2"]
+
+
+class _Method(NamedTuple):
+    title: str
+    ours: ModuleType
+    prefix: str
+    """Of the names that vLLM's models give its two functions."""
+    models: tuple[str, ...]
+
+    def name(self, function: str) -> str:
+        return f"{self.prefix}{function}"
+
+
+_METHODS = {
+    "evs": _Method("EVS", evs, "", ("qwen3_vl", "qwen2_5_vl", "nano_nemotron_vl")),
+    "vidcom2": _Method("VidCom2", vidcom2, "vidcom2_", ("qwen3_vl",)),
+}
+_MODELS, _WORKER = "vllm.model_executor.models", "vllm.v1.worker.gpu_worker"
+_MASK, _COUNT = "compute_retention_mask", "compute_retained_tokens_count"
+_ORIGINAL = "_tokensieve_original"
 _PARAMETERS = ["video_embeds", "video_size_thw", "spatial_merge_size", "q"]
-# Tokens per frame, frames and q: a plain case, two roundings, and the floor of one token a frame.
-_PROBES = ((196, 32, 0.75), (100, 10, 0.9), (7, 5, 0.5), (4, 16, 0.99))
+# Tokens per frame, frames and q: a plain case, two roundings, and each method's least count.
+_PROBES = ((196, 32, 0.75), (50, 20, 0.9), (7, 5, 0.5), (4, 16, 0.99))
+_MOST_WARM_TOKENS = 2**17
+
+_enabled: set[str] = set()
+# Warnings: vLLM may load plugins before it sets up its log, and then drops anything less.
+_log = logging.getLogger("vllm.plugins").warning
+
+
+def enable_evs() -> None:
+    """Replace EVS's mask function in this process alone. `TOKENSIEVE_VLLM=1` does so in all."""
+    _enable("evs")
 
 
 def enable_vidcom2() -> None:
-    """Replace the mask function in this process alone. `TOKENSIEVE_VLLM=1` does so in them all."""
-    try:
-        import vllm
-    except ImportError as error:
-        raise ImportError(f'the plugin needs vLLM: pip install ".[vllm]" ({error})') from error
-    host = importlib.import_module(_HOST)
-    if hasattr(host, _ORIGINAL):
-        return
-    if problem := _mismatch(host):
-        raise RuntimeError(
-            f"tokensieve knows the VidCom2 of vLLM 0.32 to 0.35, and that of {vllm.__version__} "
-            f"{problem}. Set TOKENSIEVE_VLLM=0 to run without the plugin"
-        )
-    setattr(host, _ORIGINAL, getattr(host, _MASK))
-    setattr(host, _MASK, vidcom2.compute_retention_mask)
-    # A warning: vLLM may load plugins before it sets up its log, and then drops anything less.
-    logging.getLogger("vllm.plugins").warning("tokensieve computes Qwen3-VL's VidCom2 masks")
+    """Replace VidCom2's mask function in this process alone. `TOKENSIEVE_VLLM=1` does so in all."""
+    _enable("vidcom2")
+
+
+def disable_evs() -> None:
+    """Undo `enable_evs` in this process. Without it, this does nothing."""
+    _disable("evs")
 
 
 def disable_vidcom2() -> None:
     """Undo `enable_vidcom2` in this process. Without it, this does nothing."""
-    host = sys.modules.get(_HOST)
-    if hasattr(host, _ORIGINAL):
-        setattr(host, _MASK, vars(host).pop(_ORIGINAL))
+    _disable("vidcom2")
 
 
 def _load() -> None:
@@ -57,16 +79,95 @@ def _load() -> None:
         raise ValueError(f"TOKENSIEVE_VLLM must be 0 or 1, got {switch!r}")
     named = "tokensieve" in os.environ.get("VLLM_PLUGINS", "").split(",")
     if switch == "1" or (named and not switch):
-        enable_vidcom2()
+        for method in _METHODS:
+            _enable(method)
 
 
-def _mismatch(host: Any) -> str | None:
+def _enable(key: str) -> None:
+    try:
+        import vllm  # noqa: F401
+    except ImportError as error:
+        raise ImportError(f'the plugin needs vLLM: pip install ".[vllm]" ({error})') from error
+    _enabled.add(key)
+    try:
+        for model in _METHODS[key].models:
+            when_imported(f"{_MODELS}.{model}", _patch_model)
+    except RuntimeError:
+        _disable(key)
+        raise
+    when_imported(_WORKER, _patch_worker)
+
+
+def _disable(key: str) -> None:
+    _enabled.discard(key)
+    method = _METHODS[key]
+    for model in method.models:
+        host = sys.modules.get(f"{_MODELS}.{model}")
+        if hasattr(host, method.name(_ORIGINAL)):
+            setattr(host, method.name(_MASK), vars(host).pop(method.name(_ORIGINAL)))
+
+
+def _patch_model(host: ModuleType) -> None:
+    model = host.__name__.rpartition(".")[2]
+    for method in (_METHODS[key] for key in sorted(_enabled)):
+        if model not in method.models or hasattr(host, method.name(_ORIGINAL)):
+            continue
+        if problem := _mismatch(host, method):
+            raise RuntimeError(
+                f"tokensieve knows the {method.title} of vLLM 0.32 to 0.35, and that of "
+                f"{sys.modules['vllm'].__version__} {problem}. "
+                "Set TOKENSIEVE_VLLM=0 to run without the plugin"
+            )
+        setattr(host, method.name(_ORIGINAL), getattr(host, method.name(_MASK)))
+        setattr(host, method.name(_MASK), getattr(method.ours, _MASK))
+        _log("tokensieve computes the %s masks of %s", method.title, model)
+
+
+def _mismatch(host: ModuleType, method: _Method) -> str | None:
     """vLLM sizes a prompt by its own count before the mask exists, so the two must agree."""
-    if not hasattr(host, _MASK) or not hasattr(host, _COUNT):
-        return f"is not in {_HOST}"
-    if (found := list(inspect.signature(getattr(host, _MASK)).parameters)) != _PARAMETERS:
+    mask, count = (getattr(host, method.name(function), None) for function in (_MASK, _COUNT))
+    if mask is None or count is None:
+        return f"is not in {host.__name__}"
+    if (found := list(inspect.signature(mask).parameters)) != _PARAMETERS:
         return f"takes {found}, not {_PARAMETERS}"
-    for probe in _PROBES:
-        if getattr(host, _COUNT)(*probe) != vidcom2.compute_retained_tokens_count(*probe):
-            return "keeps another number of tokens"
+    if any(count(*probe) != getattr(method.ours, _COUNT)(*probe) for probe in _PROBES):
+        return "keeps another number of tokens"
     return None
+
+
+def _patch_worker(host: Any) -> None:
+    """A worker compiles vLLM's own kernels before it serves, and ours follow them."""
+    theirs = getattr(host, "kernel_warmup", None)
+    if theirs is None:
+        _log("tokensieve finds no warm-up in this vLLM, so a request will wait for a compile")
+    elif not hasattr(theirs, _ORIGINAL):
+
+        @functools.wraps(theirs)
+        def kernel_warmup(worker: Any, *args: Any, **kwargs: Any) -> None:
+            theirs(worker, *args, **kwargs)
+            _warm_up(worker.model_config, worker.device)
+
+        setattr(kernel_warmup, _ORIGINAL, theirs)
+        host.kernel_warmup = kernel_warmup
+
+
+def _warm_up(model: Any, device: torch.device) -> None:
+    """Launch the method that `model`, a vLLM `ModelConfig`, prunes with, in each of its configs."""
+    spec = model.multimodal_config and model.multimodal_config.get_video_pruning_spec()
+    if not spec or spec[0] not in _enabled or not _ops.uses_triton(device, "auto"):
+        return
+    # Qwen3-VL's video tokens also carry the features of some inner layers of the encoder.
+    layers = getattr(
+        getattr(model.hf_config, "vision_config", None), "deepstack_visual_indexes", ()
+    )
+    width = model.get_hidden_size() * (1 + len(layers))
+    # One row stands for the video: Triton compiles a stride of 0 as any other multiple of 16.
+    row = torch.ones(width, dtype=model.dtype, device=device)
+    # A config changes only at powers of two.
+    for frames, per_frame in itertools.product(_powers(1, 512), _powers(16, 4096)):
+        if frames * per_frame <= _MOST_WARM_TOKENS:
+            _METHODS[spec[0]].ours.select(row.expand(frames, per_frame, width), spec[1])
+
+
+def _powers(first: int, last: int) -> list[int]:
+    return [first << i for i in range((last // first).bit_length())]
