@@ -19,6 +19,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # .ci/test-install installs from this clone, so it needs the history.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
@@ -37,7 +39,14 @@ jobs:
       - run: make test-vllm
 
   gpu:
-    # Set the repository variable GPU_RUNNER to a runner's label. A fork's code never runs on it.
+    # Set the repository variable GPU_RUNNER to a runner's label.
+    #
+    # The condition below only saves GPU time. It protects nothing, since a pull request runs its own
+    # copy of this file and can remove it. What protects a runner is in the settings:
+    # - require approval of the workflows of all outside contributors, and read each change first;
+    # - put the runner in a group that only this workflow at refs/heads/main may use, which also
+    #   keeps your own pull requests off it;
+    # - give each job a fresh machine that holds no secrets.
     if: >-
       vars.GPU_RUNNER != '' &&
       (github.event_name != 'pull_request' ||
