@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,9 @@ Config = Mapping[str, int]
 Key = tuple[Any, ...]
 """A heuristic's arguments: the `Gpu`, the dtype, and the buckets of the sizes."""
 
-DEFAULT = "default"
+DEFAULT, THEN = "default", " + "
+"""A *variant* is the default, or the moves that lead from it, such as "BLOCK up + STAGES down"."""
+MOST_MOVES = 6
 MOST_WARPS = 16  # AMD's 64-wide warps allow no more.
 
 TUNABLES: dict[str, "Tunable"] = {}
@@ -51,8 +54,9 @@ def tunable(
 ) -> Callable[[Callable[..., Config]], "Tunable"]:
     """Decorates `heuristic(gpu, dtype, *sizes)`, which sees only the buckets of the sizes.
 
-    Each knob gives two candidates: its values doubled, and halved. Stages go up or down by one.
-    A knob such as "BLOCK num_warps" moves several values together. `ranges` bound the values.
+    Each knob has two moves: its values doubled, and halved. Stages go up or down by one.
+    A knob such as "BLOCK num_warps" moves several values together. `ranges` bound the values,
+    however many moves the tuner makes.
     """
 
     def decorate(heuristic: Callable[..., Config]) -> Tunable:
@@ -80,6 +84,7 @@ class Tunable:
     ) -> None:
         self.name = name
         self._heuristic, self._knobs, self._ranges = heuristic, knobs, ranges
+        self._moves = [f"{knob} {direction}" for knob in knobs for direction in ("up", "down")]
         self._configs: dict[Key, Config] = {}
         self._overrides: Config = {}
 
@@ -92,17 +97,34 @@ class Tunable:
             trace[self, key] = None
         return {**config, **self._overrides} if self._overrides else config
 
-    def candidates(self, key: Key) -> dict[str, Config]:
-        """By variant, the heuristic's config first."""
-        default = self._heuristic(*key)
-        variants = {DEFAULT: default}
-        for knob in self._knobs:
-            for direction in ("up", "down"):
-                moved = {name: _moved(name, default[name], direction) for name in knob.split()}
-                bounds = ((self._ranges.get(name, (1, x)), x) for name, x in moved.items())
-                if all(low <= x <= high for (low, high), x in bounds):
-                    variants[f"{knob} {direction}"] = {**default, **moved}
-        return {variant: MappingProxyType(dict(config)) for variant, config in variants.items()}
+    def config(self, key: Key, variant: str) -> Config | None:
+        """The heuristic's config after a variant's moves, or None if this kernel forbids one."""
+        config = dict(self._heuristic(*key))
+        moves = [] if variant == DEFAULT else variant.split(THEN)
+        if len(moves) > MOST_MOVES or not set(moves) <= set(self._moves):
+            return None
+        for *names, direction in map(str.split, moves):
+            for name in names:
+                config[name] = _moved(name, config[name], direction)
+                low, high = self._ranges.get(name, (1, math.inf))
+                if not low <= config[name] <= high:
+                    return None
+        return MappingProxyType(config)
+
+    def candidates(self, key: Key, around: str = DEFAULT) -> dict[str, Config]:
+        """By variant: the config of `around`, and then those that are one move from it."""
+        start = "" if around == DEFAULT else around + THEN
+        variants = [around, *(start + move for move in self._moves)]
+        return {x: config for x in variants if (config := self.config(key, x)) is not None}
+
+    def allows(self, key: Key, entry: store.Entry) -> bool:
+        """Whether an entry's moves lead to its config."""
+        return self.config(key, entry.variant) == entry.config
+
+    def untuned(self, key: Key) -> Config:
+        """What a lookup gives if the user's cache has nothing for it."""
+        config = self.config(key, self._shipped_variant(key))
+        return self.candidates(key)[DEFAULT] if config is None else config
 
     def place(self, key: Key) -> store.Place:
         gpu, dtype, *sizes = key
@@ -139,30 +161,32 @@ class Tunable:
             _announce_change()
 
     def _resolve(self, key: Key) -> Config:
-        """Only a candidate is ever given, whatever a file says."""
-        candidates, place = self.candidates(key), self.place(key)
-        if not store.is_ignored() and (entry := store.find(place)):
-            if candidates.get(entry.variant) == entry.config:
-                return candidates[entry.variant]
+        """Only what the moves lead to is ever given, whatever a file says."""
+        if not store.is_ignored() and (entry := store.find(self.place(key))):
+            if self.allows(key, entry):
+                return self.candidates(key, entry.variant)[entry.variant]
             store.warn_once(f"the cached config of {self.name} is not one of its candidates")
-        return candidates.get(self._shipped_variant(key, place), candidates[DEFAULT])
+        return self.untuned(key)
 
-    def _shipped_variant(self, key: Key, place: store.Place) -> str:
-        """That of the entry with the nearest sizes, among those that are still candidates."""
-        gpu, dtype, *_ = key
+    def _shipped_variant(self, key: Key) -> str:
+        """That of the entry with the nearest sizes, among those that are still allowed.
+
+        For other sizes it lends only its first move: more might not fit the GPU there.
+        """
+        (gpu, dtype, *_), place = key, self.place(key)
 
         def is_alive(entry: store.Entry) -> bool:
-            if not entry.place.is_like(place):
-                return False
-            candidates = self.candidates((gpu, dtype, *entry.place.sizes))
-            return candidates.get(entry.variant) == entry.config
+            own_key = gpu, dtype, *entry.place.sizes
+            return entry.place.is_like(place) and self.allows(own_key, entry)
 
         def distance(entry: store.Entry) -> int:
             pairs = zip(entry.place.sizes, place.sizes, strict=True)
             return sum(abs(a.bit_length() - b.bit_length()) for a, b in pairs)
 
         nearest = min(filter(is_alive, store.shipped()), key=distance, default=None)
-        return DEFAULT if nearest is None else nearest.variant
+        if nearest is None:
+            return DEFAULT
+        return nearest.variant.partition(THEN)[0] if distance(nearest) else nearest.variant
 
 
 def _announce_change() -> None:

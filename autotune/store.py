@@ -11,14 +11,16 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokensieve import _files
 
-FORMAT, VERSION = "tokensieve.autotune", 1
+FORMAT, TRIALS, VERSION = "tokensieve.autotune", "tokensieve.trials", 1
 TABLES = Path(__file__).parent / "tables"
 
+_UNREADABLE = OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError
 _warned = False
 
 
@@ -42,22 +44,23 @@ class Place(NamedTuple):
 class Entry(NamedTuple):
     place: Place
     variant: str
-    """How the config differs from the heuristic's, such as "BLOCK up"."""
+    """How the config differs from the heuristic's, such as "BLOCK up + BLOCK up"."""
     config: dict[str, int]
     default_us: float
     tuned_us: float
     """The whole op's times, with the heuristic's config and with this one."""
 
 
-def folder() -> Path:
+def folder(root: Path | str | None = None) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = os.environ.get("TOKENSIEVE_CACHE_DIR") or f"{home}/tokensieve"
+    root = root or os.environ.get("TOKENSIEVE_CACHE_DIR") or f"{home}/tokensieve"
     return Path(os.path.expanduser(root), "autotune")
 
 
 def is_ignored() -> bool:
     """Ranks on machines whose caches may differ set this, so that all get the same bits."""
-    return os.environ.get("TOKENSIEVE_IGNORE_CACHE", "").lower() not in ("", "0", "false")
+    switch = os.environ.get("TOKENSIEVE_IGNORE_CACHE", "")
+    return switch.strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def find(place: Place) -> Entry | None:
@@ -65,23 +68,36 @@ def find(place: Place) -> Entry | None:
 
 
 def save(entry: Entry) -> None:
+    """It ends the search for that place."""
+    _write(_path(entry.place), encode([entry]))
+    with suppress(OSError):
+        _trials_path(entry.place).unlink()
+
+
+def trials(place: Place) -> dict[str, float]:
+    """The times that an unfinished search has taken. If they are damaged, it takes them again."""
     try:
-        folder().mkdir(parents=True, exist_ok=True)
-        _files.write(_path(entry.place), encode([entry]))
-    except OSError as error:
-        warn_once(f"cannot write to the autotune cache {folder()}: {error.strerror}")
+        times = _load(_trials_path(place), TRIALS)["times"]
+        return {name: float(time) for name, time in times.items()}
+    except _UNREADABLE:
+        return {}
 
 
-def cached() -> list[Entry]:
-    """Every entry of the user's cache, whether or not it is still good."""
-    entries = (entry for path in folder().glob("*.json") for entry in _read(path))
+def save_trials(place: Place, times: dict[str, float]) -> None:
+    content = {"format": TRIALS, "version": VERSION, "times": times}
+    _write(_trials_path(place), json.dumps(content).encode())
+
+
+def cached(root: Path | None = None) -> list[Entry]:
+    """Every entry of the user's cache, or of the one in `root`, whether or not it is still good."""
+    entries = (entry for path in folder(root).glob("*.json") for entry in _read(path))
     return sorted(entries, key=lambda entry: entry.place)
 
 
 def clear(prefix: str = "") -> int:
-    """Remove and count the entries whose kernels start so. Drafts of killed processes go too."""
+    """Remove and count the entries whose kernels start so. Unfinished work goes too."""
     paths = list(folder().glob(f"{prefix}*-{'[0-9a-f]' * 16}.json"))
-    for path in paths:
+    for path in [*paths, *folder().glob(f"{prefix}*.trials")]:
         path.unlink(missing_ok=True)
     for draft in folder().glob(f"{_files.DRAFT_PREFIX}*"):
         shutil.rmtree(draft, ignore_errors=True)
@@ -102,6 +118,11 @@ def encode(entries: Iterable[Entry], **header: Any) -> bytes:
     return (json.dumps(content, indent=1) + "\n").encode()
 
 
+def decode(content: dict[str, Any]) -> list[Entry]:
+    """The entries of a cache file, or of a table."""
+    return [_decode(row) for row in content["entries"]]
+
+
 def warn_once(problem: str) -> None:
     global _warned
     if not _warned:
@@ -114,16 +135,33 @@ def _path(place: Place) -> Path:
     return folder() / f"{place.kernel}-{digest}.json"
 
 
+def _trials_path(place: Place) -> Path:
+    return _path(place).with_suffix(".trials")
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+        _files.write(path, content)
+    except OSError as error:
+        warn_once(f"cannot write to the autotune cache {folder()}: {error.strerror}")
+
+
+def _load(path: Path, form: str) -> Any:
+    content = json.loads(path.read_bytes())
+    if (content["format"], content["version"]) != (form, VERSION):
+        raise ValueError(f"it is not version {VERSION} of {form}")
+    return content
+
+
 def _read(path: Path) -> list[Entry]:
     try:
-        content = json.loads(path.read_bytes())
-        if (content["format"], content["version"]) != (FORMAT, VERSION):
-            raise ValueError(f"it is not version {VERSION} of {FORMAT}")
-        return [_decode(row) for row in content["entries"]]
+        return decode(_load(path, FORMAT))
     except FileNotFoundError:
         return []
-    except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
-        warn_once(f"cannot read the tuned config {path} ({error!r}); delete it")
+    except _UNREADABLE as error:
+        cause = f"{type(error).__name__}: {error}"
+        warn_once(f"cannot read the tuned config {path} ({cause}); delete it")
         return []
 
 

@@ -83,7 +83,9 @@ def test_an_entry_serves_only_its_own_key():
     assert [toy.look_up(**other)["BLOCK"] for other in others] == [64, 64, 64, 32]
 
 
-@pytest.mark.parametrize(("value", "block"), [("1", 64), ("true", 64), ("0", 128), ("", 128)])
+@pytest.mark.parametrize(
+    ("value", "block"), [("1", 64), ("true", 64), *((off, 128) for off in ("0", "", "off", "No"))]
+)
 def test_the_switch_that_ignores_the_cache(monkeypatch, value, block):
     list(toy.tune(toy.fresh()))
     monkeypatch.setenv("TOKENSIEVE_IGNORE_CACHE", value)
@@ -98,7 +100,7 @@ def test_a_changed_triton_or_kernel_drops_its_entries_quietly(monkeypatch, chang
     with monkeypatch.context() as patches, warnings.catch_warnings(action="error"):
         patches.setattr(*change)
         assert toy.look_up()["BLOCK"] == 64
-        list(toy.tune(toy.fresh(), cost=lambda config: config["BLOCK"]))
+        list(toy.tune(toy.fresh(), cost=lambda config: max(config["BLOCK"], 32)))
         assert toy.look_up()["BLOCK"] == 32
     assert toy.look_up()["BLOCK"] == 128  # Two installs share the folder.
 
@@ -106,7 +108,7 @@ def test_a_changed_triton_or_kernel_drops_its_entries_quietly(monkeypatch, chang
 @pytest.mark.parametrize(
     ("kernel", "edited", "changes"),
     [
-        *(("unmask/_predict", name, True) for name in ("unmask/_predict", "unmask/_rows")),
+        *(("unmask/_predict", name, True) for name in ("unmask/_predict", "unmask/_noise")),
         ("unmask/_predict", "_primitives", True),
         ("unmask/_predict", "_rounds", False),
         ("unmask/_predict", "ref2va/_rows", False),
@@ -169,6 +171,28 @@ def test_a_table_gives_the_nearest_entry_that_is_still_a_candidate():
     blocks = {size: toy.look_up(size)["BLOCK"] for size in (16, 32, 64, 128, 256, 8192)}
     assert blocks == {16: 32, 32: 64, 64: 128, 128: 64, 256: 128, 8192: 8192}
     assert toy.look_up(32, LARGE)["BLOCK"] == toy.look_up(32, knobs=["STAGES"])["BLOCK"] == 32
+
+
+def test_a_table_lends_other_sizes_only_its_first_move():
+    ship((64, "BLOCK up + BLOCK up", 256))
+    assert [toy.look_up(size)["BLOCK"] for size in (64, 32)] == [256, 64]
+
+
+@pytest.mark.parametrize(
+    ("variant", "values"),
+    [
+        ("BLOCK up + BLOCK up", {"BLOCK": 128}),
+        ("BLOCK up + num_warps up", {"BLOCK": 128, "num_warps": 8}),
+        (" + ".join(["BLOCK down"] * 3), {"BLOCK": 8}),
+        (" + ".join(["STAGES up"] * 7), {"STAGES": 8}),
+        ("", {}),
+    ],
+)
+def test_a_cached_config_must_follow_from_moves_that_the_kernel_allows(variant, values):
+    key, default = (GPU, torch.half, 64), toy.look_up()
+    store.save(store.Entry(toy.fresh().place(key), variant, {**default, **values}, 2, 1))
+    with pytest.warns(UserWarning, match="not one of its candidates"):
+        assert toy.look_up() == default
 
 
 def test_the_users_cache_comes_before_a_table(monkeypatch):

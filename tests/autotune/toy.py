@@ -20,8 +20,11 @@ def look_up(size=64, gpu=GPU, dtype=torch.half, **options):
     return fresh(**options)(gpu, dtype, size)
 
 
-def tune(kernel, size=64, cost=lambda config: 1e4 / config["BLOCK"], check=id, rejected=print):
+def tune(kernel, size=64, cost=None, check=id, rejected=print, **options):
+    """By default, a block of twice the size is fastest."""
+    cost = cost or (lambda config: 1e4 / min(config["BLOCK"], 2 * size))
+
     def run():
         return kernel(GPU, torch.half, size)
 
-    return tuner.tune(run, lambda: check(run()), lambda: cost(run()), rejected)
+    return tuner.tune(run, lambda: check(run()), lambda: cost(run()), rejected, **options)
