@@ -1,6 +1,7 @@
 """Writing files that users keep."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -8,12 +9,17 @@ DRAFT_PREFIX = ".tokensieve-"
 
 
 def write(path: Path, content: bytes) -> None:
-    """By atomic rename, so that `path` holds either its old content or all of the new."""
+    """By atomic rename, so that `path` holds either its old content or all of the new.
+
+    A file that is replaced keeps its mode.
+    """
     target = path.resolve()
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFT_PREFIX) as folder:
             draft = Path(folder) / "draft"
             draft.write_bytes(content)
+            if target.exists():
+                shutil.copymode(target, draft)
             os.replace(draft, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error  # Not the draft's name.

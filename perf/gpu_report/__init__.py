@@ -1,4 +1,4 @@
-"""From a bare GPU to tuned, checked numbers, in stages that a short lease can hold.
+"""From a bare GPU to tuned, checked numbers, in the order of their worth.
 
 The work is cut into *units*, each of which runs in a worker process under a time limit. So a kernel
 that crashes or hangs costs only its own unit. Every result is on disk as soon as it is known, and a

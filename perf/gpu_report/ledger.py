@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -11,57 +12,87 @@ import tokensieve
 from tokensieve import _files
 from tokensieve.autotune import store
 from tokensieve.perf.gpu_report import units
-from tokensieve.perf.gpu_report.units import CHECKS, Json, Unit
+from tokensieve.perf.gpu_report.units import AHEAD, CHECKS, TIMED, Json, Unit
 from tokensieve.perf.harness import bench, check, results_file, suite, tune
+from tokensieve.perf.harness.suite import OURS, Workload
 from tokensieve.perf.output import junit, report
 
 REHEARSAL = "tokensieve.rehearsal"
 """The format of every file of a rehearsal, which nothing that reads results accepts."""
+PUBLISH_SECONDS = 30
+"""How far the other files may lag behind `units.json` within a stage."""
 
 
 class Ledger:
     """Results resume only for the same GPU, versions and code: others get another folder."""
 
     def __init__(self, root: Path, environment: Json, rehearsal: bool) -> None:
-        self._environment, self._rehearsal = environment, rehearsal
-        name = "rehearsal" if rehearsal else _slug(environment["gpu"])
+        self._environment, self.rehearsal = environment, rehearsal
+        name = "rehearsal" if rehearsal else slug(environment["gpu"])
         self.folder = root / f"{name}-{_fingerprint(environment)}"
         self.cache = root / f"{name}-cache"
         """It outlives edits, since an entry knows the source of its own kernel."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._published, self._changed = time.monotonic(), False
         self.done: dict[Unit, Json] = {}
-        if (self.folder / "units.json").exists():
-            self.done = _read(self.folder, self._envelope("units")["format"])[1]
+        self.cut_short: dict[Unit, float] = {}
+        """The seconds that a unit had run when the time was up."""
+        if (path := self.folder / "units.json").exists():
+            with results_file.opened(path, self._envelope("units")["format"]) as saved:
+                self.done = done_in(saved)
+                self.cut_short = {Unit(*u): float(s) for u, s in saved.get("cut_short", ())}
+                self._write_reports()  # A run that was killed has left them behind.
 
     def record(self, unit: Unit, result: Json) -> None:
         with self._lock:
-            self.done[unit] = result
-            rows = [{"unit": unit, "result": result} for unit, result in self.done.items()]
-            self._write("units.json", {**self._envelope("units"), "units": rows})
-            if unit.stage != "compile":
-                self._publish()
+            self.done[unit], self._changed = result, True
+            self.cut_short.pop(unit, None)
+            if unit.stage == "tune":  # It may have changed any of its algorithm's configs.
+                self.done = {u: r for u, r in self.done.items() if u[:2] != ("retime", unit[1])}
+            if time.monotonic() > self._published + PUBLISH_SECONDS:
+                self.publish()
+            elif unit.stage not in AHEAD:  # Those cost little to repeat, as their caches are warm.
+                self._write_units()
+
+    def record_cut(self, unit: Unit, seconds: float) -> None:
+        with self._lock:
+            self.cut_short[unit] = max(round(seconds, 1), self.cut_short.get(unit, 0))
+            self._write_units()
+
+    def publish(self) -> None:
+        """Bring every file up to date."""
+        with self._lock:
+            if self._changed:
+                self._write_units()
+                self._write_reports()
+            self._published, self._changed = time.monotonic(), False
 
     def failures(self) -> dict[Unit, str]:
         """A compile that fails ahead of time is not one: the stage that needs it will say."""
         failed = {unit: result["error"] for unit, result in self.done.items() if "error" in result}
-        return {unit: error for unit, error in failed.items() if unit.stage != "compile"}
+        return {unit: error for unit, error in failed.items() if unit.stage not in AHEAD}
 
-    def _publish(self) -> None:
-        title = "# A rehearsal: nothing here is measured" if self._rehearsal else "# GPU report"
+    def _write_units(self) -> None:
+        rows = [{"unit": unit, "result": result} for unit, result in self.done.items()]
+        content = {"units": rows, "cut_short": list(self.cut_short.items())}
+        self._write("units.json", {**self._envelope("units"), **content})
+
+    def _write_reports(self) -> None:
+        title = "# A rehearsal: nothing here is measured" if self.rehearsal else "# GPU report"
         parts = [title, results_file.describe(self._environment)]
         if failures := self.failures():
-            rows = [(str(unit), error.splitlines()[0]) for unit, error in failures.items()]
+            rows = [(str(unit), error.partition("\n")[0]) for unit, error in failures.items()]
             parts += ["## Failures", report.table(["Unit", "Error"], rows)]
         if outcomes := self._outcomes():
             self._write("check.json", {**self._envelope("check"), **check.summary(outcomes)})
             _files.write(self.folder / "check.xml", junit.render(outcomes))
             parts += ["## Checks", report.outcomes(outcomes)]
-        if entries := list(filter(tune.is_current, store.cached())):
+        if entries := list(filter(tune.is_current, store.cached(self.cache))):
             table = store.encode(entries, **self._envelope("autotune"))
             _files.write(self.folder / "table.json", table)
             parts += ["## Tuning", report.table(tune.HEADERS, list(map(tune.describe, entries)))]
-        if algorithms := self._benchmarks():
+        if algorithms := {a: timed for a in suite.algorithms() if (timed := self._benchmark(a))}:
             results = {**self._envelope("bench"), "algorithms": algorithms}
             self._write("bench.json", results)
             parts.append(report.render(results))
@@ -77,66 +108,52 @@ class Ledger:
         ]
         return sorted(outcomes, key=lambda outcome: outcome.algorithm)
 
-    def _benchmarks(self) -> Json:
-        """Every workload of an algorithm that has any timed, so that no goal goes unlisted."""
-        timed = {
-            (unit.algorithm, unit.name): result
-            for unit, result in self.done.items()
-            if unit.stage in ("bench", "sweep")
-        }
-        algorithms: Json = {}
-        for algorithm in suite.algorithms():
-            heading, workloads = None, []
-            for workload in units.load(algorithm, self._rehearsal).with_sweep():
-                result = timed.get((algorithm, workload.name), {})
-                heading = result.get("heading", heading)
-                workloads.append(
-                    result.get("workload", {**bench.entry(workload, {}, ""), **result})
-                )
-            if heading:
-                algorithms[algorithm] = {**heading, "workloads": workloads}
-        return algorithms
+    def _benchmark(self, algorithm: str) -> Json | None:
+        """Every workload, once any is timed, so that no goal goes unlisted."""
+        headings = {u: result["heading"] for u, result in self.done.items() if "heading" in result}
+        own = [heading for unit, heading in headings.items() if unit.algorithm == algorithm]
+        if not own:
+            return None
+        bandwidth = max(heading["copy_bandwidth"] for heading in headings.values())
+        workloads = units.load(algorithm, self.rehearsal).with_sweep()
+        entries = [self._entry(algorithm, workload, bandwidth) for workload in workloads]
+        return {**own[0], "copy_bandwidth": bandwidth, "workloads": entries}
+
+    def _entry(self, algorithm: str, workload: Workload, bandwidth: float) -> Json:
+        """A later stage's times replace an earlier one's. Ours count only once they are checked."""
+        timings: Json = {}
+        errors = {}
+        for stage, names in TIMED.items():
+            result = self.done.get(Unit(stage, algorithm, workload.name), {})
+            if "error" in result and OURS in names:
+                errors = {"error": result["error"]}
+            elif "error" in result:
+                lost = [name for name in bench.contender_names(workload, True) if name in names]
+                timings |= {name: {"error": result["error"].partition("\n")[0]} for name in lost}
+            for name, modes in result.get("timings", {}).items():
+                timings[name] = timings.get(name, {}) | modes
+        if errors or "peak_bytes" not in timings.get(OURS, {}):
+            timings.pop(OURS, None)
+        return bench.entry(workload, self._environment["gpu"], timings, bandwidth) | errors
 
     def _envelope(self, kind: str) -> Json:
-        form = REHEARSAL if self._rehearsal else f"tokensieve.{kind}"
+        form = REHEARSAL if self.rehearsal else f"tokensieve.{kind}"
         return {"format": form, "version": 1, "environment": self._environment}
 
     def _write(self, name: str, content: Any) -> None:
         _files.write(self.folder / name, results_file.encode(content))
 
 
-def save(folder: Path, results: Path, tables: Path) -> list[Path]:
-    """Copy a report's times and tuned table to where the package and its docs read them.
-
-    It needs no GPU. Each algorithm that the report touches must have passed all of its checks.
-    """
-    environment, done = _read(folder, "tokensieve.units")
-    algorithms = sorted({unit.algorithm for unit in done})
-    for unit in (u for stage in CHECKS for u in units.plan(stage, algorithms, rehearsal=False)):
-        if "outcome" not in done.get(unit, {}):
-            raise ValueError(f"nothing is saved until every check has passed, and {unit} has not")
-    for unit, result in done.items():
-        if result.get("wrong"):
-            raise ValueError(f"nothing is saved while a result is wrong, as in {unit}")
-    copies = []
-    for source, target in (("bench.json", results), ("table.json", tables)):
-        if (folder / source).exists():
-            target.mkdir(exist_ok=True)
-            copies.append(target / f"{_slug(environment['gpu'])}.json")
-            _files.write(copies[-1], (folder / source).read_bytes())
-    return copies
-
-
-def _read(folder: Path, form: str) -> tuple[Json, dict[Unit, Json]]:
-    saved = results_file.load(folder / "units.json", form)
-    done = {Unit(*row["unit"]): row["result"] for row in saved["units"]}
+def done_in(saved: Json) -> dict[Unit, Json]:
+    """The results in the content of a `units.json`."""
+    done = {Unit(*row["unit"]): dict(row["result"]) for row in saved["units"]}
     for result in done.values():
         if "error" in result and "wrong" not in result:  # Such files hold only the error's text.
             result["wrong"] = "ParityError" in result["error"]
-    return saved["environment"], done
+    return done
 
 
-def _slug(gpu: str) -> str:
+def slug(gpu: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", gpu.lower()).strip("-")
 
 

@@ -1,20 +1,23 @@
-"""Run a stage's units, side by side where they time nothing, until it is done or its time is up."""
+"""Run units in their order, side by side where they time nothing, until the time is up."""
 
 import functools
 import os
-import queue
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
 
 from tokensieve.perf import proof
 from tokensieve.perf.gpu_report import units
 from tokensieve.perf.gpu_report.ledger import Ledger
-from tokensieve.perf.gpu_report.units import Machine, Unit
+from tokensieve.perf.gpu_report.units import Json, Machine, Unit
 from tokensieve.perf.gpu_report.workers import Worker, WorkerError
 
 STAGE_SECONDS, UNIT_SECONDS = 500.0, 200.0
-BYTES_PER_CHECKER = 20 * 10**9  # The cases beyond 2³¹ elements take most of this.
+MOST_WORKERS = 16
+BYTES_PER_WORKER = 20 * 10**9  # The cases beyond 2³¹ elements take most of this.
 
 
 def new_worker(interpreter: bool) -> Worker:
@@ -29,58 +32,87 @@ def _set_up(interpreter: bool) -> None:
         hash_kernels_in_order()
 
 
-def run(
-    todo: Sequence[Unit],
-    machine: Machine,
-    ledger: Ledger,
-    progress: Callable[[str], None],
-    *,
-    rehearsal: bool,
-    seconds: float = STAGE_SECONDS,
-) -> list[Unit]:
-    """`todo` are units of one stage. Returns those that did not fit."""
-    deadline, stage = time.monotonic() + seconds, todo[0].stage
-    waiting = queue.SimpleQueue[Unit]()
-    for unit in todo:
-        waiting.put(unit)
-    finished = set[Unit]()
+@dataclass
+class Runner:
+    machine: Machine
+    ledger: Ledger
+    progress: Callable[[str], None]
+    deadline: float
+    """On `time.monotonic`."""
 
-    def drain(worker: Worker) -> None:
-        while (left := deadline - time.monotonic()) > 0:
+    def run(self, planned: Sequence[Unit], again: Collection[Unit] = ()) -> list[Unit]:
+        """Do the units that are not done, and those of `again`. Returns those that did not fit."""
+        left = []
+        for offline, part in groupby(planned, lambda unit: unit.stage in units.OFFLINE):
+            # A process takes seconds to start, so the first one serves stage after stage.
+            interpreter = self.ledger.rehearsal and not offline
+            workers = [new_worker(interpreter) for _ in range(MOST_WORKERS)]
             try:
-                unit = waiting.get_nowait()
-            except queue.Empty:
-                return
-            limit = min(left, UNIT_SECONDS)
-            try:
-                result = worker.call(units.perform, unit, machine.target, rehearsal, timeout=limit)
-            except (WorkerError, TimeoutError) as error:
-                if time.monotonic() >= deadline:  # It was cut short, and has not failed.
+                for stage, group in groupby(part, lambda unit: unit.stage):
+                    if todo := [u for u in group if u not in self.ledger.done or u in again]:
+                        count = min(_workers(stage, self.machine), len(todo))
+                        left += self._run_stage(todo, workers[:count])
+            finally:
+                workers[0].stop()
+        return left
+
+    def _run_stage(self, todo: list[Unit], workers: list[Worker]) -> list[Unit]:
+        waiting, finished = deque(todo), set[Unit]()
+
+        def drain(worker: Worker) -> None:
+            while time.monotonic() < self.deadline:
+                try:
+                    unit = waiting.popleft()
+                except IndexError:
                     return
-                result = {"error": str(error), "wrong": False}
-            if result.pop("restart", False):
-                worker.stop()
-            ledger.record(unit, result)
-            finished.add(unit)
-            verdict = result.get("error", "done").splitlines()[0]
-            progress(f"[{len(finished)}/{len(todo)}] {unit}: {verdict}")
+                result = self._attempt(unit, worker)
+                if result and result.get("paused"):
+                    waiting.append(unit)
+                    self.progress(f"{unit}: goes on after the others")
+                elif result:
+                    self.ledger.record(unit, result)
+                    finished.add(unit)
+                    verdict = result.get("error", "done").partition("\n")[0]
+                    self.progress(f"[{len(finished)}/{len(todo)}] {unit}: {verdict}")
 
-    count = min(_workers(stage, machine), len(todo))
-    workers = [new_worker(rehearsal and stage != "compile") for _ in range(count)]
-    with ThreadPoolExecutor(count) as threads:
+        with ThreadPoolExecutor(len(workers)) as threads:
+            try:
+                list(threads.map(drain, workers))
+            except BaseException:
+                self.deadline = 0  # So that no thread starts another unit, or blames this one.
+                workers[0].stop()
+                raise
+            finally:
+                for worker in workers[1:]:
+                    worker.stop()
+                self.ledger.publish()
+        return [unit for unit in todo if unit not in finished]
+
+    def _attempt(self, unit: Unit, worker: Worker) -> Json | None:
+        """None if it does not fit. One that was cut short before needs twice as long."""
+        start = time.monotonic()
+        limit = min(self.deadline - start, UNIT_SECONDS)
+        if limit < min(2 * self.ledger.cut_short.get(unit, 0), UNIT_SECONDS):
+            self.progress(f"{unit}: passed over, as it needs more time than is left")
+            return None
         try:
-            list(threads.map(drain, workers))
-        finally:
-            deadline = 0  # After an interrupt, no thread starts another unit or blames this one.
-            for worker in workers:
-                worker.stop()
-    return [unit for unit in todo if unit not in finished]
+            result: Json = worker.call(
+                units.perform, unit, self.machine.target, self.ledger.rehearsal, timeout=limit
+            )
+        except (WorkerError, TimeoutError) as error:
+            if time.monotonic() < self.deadline:
+                return {"error": str(error), "wrong": False}
+            self.ledger.record_cut(unit, time.monotonic() - start)
+            return None
+        if result.pop("restart", False):
+            worker.stop()
+        return result
 
 
 def _workers(stage: str, machine: Machine) -> int:
     cores = len(os.sched_getaffinity(0))
-    if stage == "compile":
-        return min(cores, 16)
-    if stage == "parity":  # Most of a case's time is its compiles.
-        return max(min(cores, machine.memory_bytes // BYTES_PER_CHECKER), 1)
+    if stage in units.OFFLINE:
+        return cores
+    if stage in ("parity", "inductor"):  # Most of their time is compiles.
+        return max(min(cores, machine.memory_bytes // BYTES_PER_WORKER), 1)
     return 1

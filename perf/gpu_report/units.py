@@ -2,20 +2,49 @@
 
 import functools
 import gc
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 
+from tokensieve.autotune import tuner
 from tokensieve.perf.harness import bench, candidates, check, results_file, suite, tune
 from tokensieve.perf.harness.meter import Meter, Rehearsal
 from tokensieve.perf.harness.parity import ParityError
+from tokensieve.perf.harness.suite import COMPILED, ORIGINAL, OURS, REFERENCE, Suite, Workload
 from tokensieve.perf.proof.targets import TARGETS, Target
 
-STAGES = ("compile", "parity", "graphs", "tune", "bench", "sweep")
+TIMED = {
+    "ours": (OURS,),
+    "originals": (ORIGINAL,),
+    "retime": (OURS,),
+    "rivals": (REFERENCE, COMPILED),
+}
+"""The stages that time a workload, and whom."""
 CHECKS = ("parity", "graphs")
+OFFLINE = ("compile", "candidates")
+"""These compile with no use of the GPU."""
+AHEAD = (*OFFLINE, "inductor")
+"""These only fill a compiler's cache for a later stage."""
+
+# By worth. With each stage stands whether it is on the sweep's other sizes.
+_ORDER = (
+    *(("compile", False), ("compile", True), ("parity", False), ("graphs", False)),
+    *(("ours", False), ("ours", True), ("originals", False)),
+    *(("candidates", False), ("tune", False), ("retime", False), ("retime", True)),
+    *(("inductor", False), ("rivals", False)),
+    *(("originals", True), ("inductor", True), ("rivals", True)),
+)
+STAGES = (*dict.fromkeys(stage for stage, _ in _ORDER), "bench", "sweep")
+"""What may be asked for. The last two are all timing, of production workloads and of the sweep."""
+
 SHARES = 4
 """A workload's candidates compile in this many units."""
+TURN_SECONDS = 30
+"""After this long, the tuning of a workload lets the others go first."""
 
 Json = dict[str, Any]
 
@@ -38,34 +67,43 @@ class Machine(NamedTuple):
     memory_bytes: int
 
 
-def plan(stage: str, algorithms: Sequence[str], rehearsal: bool) -> list[Unit]:
-    """Algorithms take turns, each with its most telling units first, so a short run covers all."""
-    lists = [_units_of(stage, algorithm, rehearsal) for algorithm in algorithms]
-    numbered = [(turn, unit) for units in lists for turn, unit in enumerate(units)]
-    return [unit for _, unit in sorted(numbered, key=lambda pair: pair[0])]
+def plan(
+    algorithms: Sequence[str], rehearsal: bool, stages: Collection[str] = STAGES
+) -> list[Unit]:
+    """In a stage, algorithms take turns, most telling units first, so a short run covers all."""
+    planned: list[Unit] = []
+    for stage, sweep in _ORDER:
+        timing = stage in (*TIMED, "inductor") and ("sweep" if sweep else "bench") in stages
+        if stage in stages or timing or (stage in OFFLINE and "compile" in stages):
+            lists = [_units_of(stage, sweep, algorithm, rehearsal) for algorithm in algorithms]
+            planned += (unit for turn in zip_longest(*lists) for unit in turn if unit)
+    return planned
 
 
-def _units_of(stage: str, algorithm: str, rehearsal: bool) -> list[Unit]:
+def _units_of(stage: str, sweep: bool, algorithm: str, rehearsal: bool) -> list[Unit]:
     definition = load(algorithm, rehearsal)
     if stage in CHECKS:
         cases = [case for case in definition.cases if case.streams == (stage == "graphs")]
         if rehearsal:
             cases = [case for case in cases if not case.slow][:1]
         return [Unit(stage, algorithm, case.name) for case in cases]
-    if stage == "tune":
-        return [Unit(stage, algorithm, workload.name) for workload in tune.workloads(definition)]
-
-    workloads = sorted(definition.with_sweep(), key=lambda workload: -len(workload.goals))
-    if stage == "compile":
-        shares = [(w, s) for w in workloads for s in range(SHARES if w.scale in (0, 1) else 1)]
+    if stage in ("candidates", "tune"):
+        shares = range(SHARES if stage == "candidates" and not rehearsal else 1)
         return [
-            Unit(stage, algorithm, w.name, share) for w, share in shares[: 1 if rehearsal else None]
+            Unit(stage, algorithm, w.name, s) for w in tune.workloads(definition) for s in shares
         ]
-    chosen = [w for w in workloads if (w.scale in (0, 1)) == (stage == "bench")]
-    return [Unit(stage, algorithm, workload.name) for workload in chosen]
+
+    needed = {"inductor": COMPILED, "rivals": REFERENCE}.get(stage, OURS)
+    return [
+        Unit(stage, algorithm, workload.name)
+        for workload in sorted(definition.with_sweep(), key=lambda each: -len(each.goals))
+        if sweep == (workload.scale not in (0, 1))
+        and needed in bench.contender_names(workload, on_gpu=True)
+        and not (rehearsal and sweep and stage == "compile")
+    ]
 
 
-def load(algorithm: str, rehearsal: bool) -> suite.Suite:
+def load(algorithm: str, rehearsal: bool) -> Suite:
     return suite.load(algorithm).in_miniature() if rehearsal else suite.load(algorithm)
 
 
@@ -98,11 +136,10 @@ def perform(unit: Unit, target: Target, rehearsal: bool) -> Json:
 
 def _perform(unit: Unit, target: Target, rehearsal: bool) -> Json:
     definition = load(unit.algorithm, rehearsal)
-    if unit.stage == "compile":
-        workload = definition.named(unit.name)
-        tuned = workload.scale in (0, 1) and not rehearsal
-        share = slice(unit.share, None, SHARES)
-        return {"configs": candidates.precompile(definition, workload, target, share, tuned)}
+    if unit.stage in OFFLINE:
+        share = slice(unit.share, 1 if rehearsal else None, SHARES)
+        wanted = definition.named(unit.name), target, None if unit.stage == "compile" else share
+        return {"configs": candidates.precompile(definition, *wanted)}
 
     meter = _meter(rehearsal)
     gc.collect()
@@ -113,22 +150,44 @@ def _perform(unit: Unit, target: Target, rehearsal: bool) -> Json:
         if outcome.status == "FAIL":
             raise AssertionError(outcome.detail)
         return {"outcome": outcome._asdict()}
+    workload = definition.named(unit.name)
     with check.kernels_on(meter.device):
+        if unit.stage == "inductor":
+            bench.contender(COMPILED, definition, meter)(*workload.make(meter.device))
+            return {"compiled": True}
         if unit.stage == "tune":
-            return _tune(definition, definition.named(unit.name), meter)
-        measured = bench.measure(definition, definition.named(unit.name), meter)
-    restart = any("error" in timings for timings in measured["timings"].values())
-    return {"heading": bench.heading(definition, meter), "workload": measured, "restart": restart}
+            return _tune(definition, workload, meter)
+        if unit.stage == "retime" and not _is_tuned(definition, workload, meter):
+            return {"timings": {}}
+        return _time(definition, workload, meter, TIMED[unit.stage])
 
 
-def _tune(definition: suite.Suite, workload: suite.Workload, meter: Meter) -> Json:
+def _time(definition: Suite, workload: Workload, meter: Meter, wanted: Sequence[str]) -> Json:
+    result: Json = {"heading": bench.heading(definition, meter)}
+    names = [name for name in bench.contender_names(workload, on_gpu=True) if name in wanted]
+    result["timings"] = bench.measure(definition, workload, meter, names)
+    return {**result, "restart": any("error" in modes for modes in result["timings"].values())}
+
+
+def _tune(definition: Suite, workload: Workload, meter: Meter) -> Json:
     """A candidate that is wrong on this GPU is not chosen, but it is a fault of its kernel."""
     faults: dict[str, Exception] = {}
-    entries = list(tune.run(definition, workload, meter, faults.__setitem__))
+    deadline = time.monotonic() + TURN_SECONDS
+    result: Json = {"paused": True}
+    with suppress(TimeoutError):
+        entries = list(tune.run(definition, workload, meter, faults.__setitem__, deadline))
+        result = {"entries": len(entries)}
     if faults:
         wrong = any(isinstance(error, ParityError) for error in faults.values())
         raise (ParityError if wrong else AssertionError)("\n".join(faults))
-    return {"entries": len(entries)}
+    return result
+
+
+def _is_tuned(definition: Suite, workload: Workload, meter: Meter) -> bool:
+    """Whether tuning has changed any config that a workload uses."""
+    arguments = workload.make(meter.device)
+    sites = tuner.sites(lambda: definition.op(*arguments, backend=meter.backend))
+    return any(site.tunable(*site.key) != site.tunable.untuned(site.key) for site in sites)
 
 
 @functools.cache

@@ -2,13 +2,13 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from tokensieve.perf.harness import goals, static, suite
+from tokensieve.perf.harness import goals, profile, static, suite
 from tokensieve.perf.harness.meter import Call, Meter
 from tokensieve.perf.harness.suite import (
     COMPILED,
@@ -23,31 +23,63 @@ from tokensieve.perf.harness.suite import (
 Json = dict[str, Any]
 
 
-def run(algorithm: str, device: torch.device, progress: Callable[[str], None]) -> Json:
-    """Time the `auto` backend. Without a GPU, add what compiling and interpreting can tell."""
-    definition, meter, workloads = suite.load(algorithm), Meter(device), []
-    for workload in definition.with_sweep():
+def run(
+    algorithm: str,
+    meter: Meter,
+    progress: Callable[[str], None],
+    workloads: Sequence[Workload] | None = None,
+    without: Collection[str] = (),
+    trace: list[Json] | None = None,
+) -> Json:
+    """Time the `auto` backend.
+
+    Args:
+        workloads: By default the suite's. Without a GPU, what compiling and interpreting can tell
+            of those is added.
+        without: Rivals to leave out.
+        trace: If given, each workload is also profiled, and its events are added here.
+    """
+    definition, entries = suite.load(algorithm), []
+    for workload in workloads or definition.with_sweep():
         if not (meter.on_gpu or workload.on_cpu):
-            workloads.append(entry(workload, {}, meter.gpu))
+            entries.append(entry(workload, meter.gpu))
             continue
         progress(f"{algorithm}: checking and timing {workload.name}")
+        names = [name for name in contender_names(workload, meter.on_gpu) if name not in without]
         try:
-            workloads.append(measure(definition, workload, meter))
+            bandwidth = meter.bandwidth  # First, as a rival's failure can spoil what follows.
+            timings = measure(definition, workload, meter, names)
+            result = entry(workload, meter.gpu, timings, bandwidth)
+            if trace is not None:
+                result["profile"], events = profile.run(definition, workload, meter)
+                trace += events
         except torch.OutOfMemoryError as error:  # The largest need most of an 80 GB card.
-            workloads.append({**entry(workload, {}, meter.gpu), "error": one_line(error)})
+            result = {**entry(workload, meter.gpu), "error": one_line(error)}
+        entries.append(result)
 
-    result = {**heading(definition, meter), "workloads": workloads}
-    if not meter.on_gpu and importlib.util.find_spec("triton"):
+    result = {**heading(definition, meter), "workloads": entries}
+    if not (workloads or meter.on_gpu) and importlib.util.find_spec("triton"):
         progress(f"{algorithm}: compiling for {static.TARGET} and counting bytes")
         result["static"] = static.facts(algorithm)
     return result
 
 
 def heading(definition: Suite, meter: Meter) -> Json:
-    return {"original": definition.original()[0], "copy_bandwidth": round(meter.bandwidth)}
+    return {
+        "original": definition.original()[0],
+        "copy_bandwidth": round(meter.bandwidth),
+        "host_op_us": meter.host_op_us,
+    }
 
 
-def entry(workload: Workload, timings: Json, gpu: str | None) -> Json:
+def entry(
+    workload: Workload, gpu: str | None, timings: Json | None = None, bandwidth: float = 0
+) -> Json:
+    """What a results file holds of a workload. With a bandwidth, the floor joins its timings."""
+    timings = dict(timings or {})
+    if timings and bandwidth:
+        floor = {"median_us": round(workload.floor_bytes / bandwidth * 1e6, 2)}
+        timings[FLOOR] = {"graph" if gpu else "eager": floor}
     return {
         "name": workload.name,
         "scale": workload.scale,
@@ -58,11 +90,15 @@ def entry(workload: Workload, timings: Json, gpu: str | None) -> Json:
     }
 
 
-def contender_names(workload: Workload, meter: Meter) -> list[str]:
+def contender_names(workload: Workload, on_gpu: bool) -> list[str]:
     """On a CPU the reference is our own path."""
-    if not (meter.on_gpu and workload.captures):
+    if not (on_gpu and workload.captures):
         return [OURS, ORIGINAL]
     return [OURS, ORIGINAL, REFERENCE, *([] if workload.long_loop else [COMPILED])]
+
+
+def is_timed_eagerly(workload: Workload, name: str) -> bool:
+    return not (name == REFERENCE and workload.long_loop)
 
 
 def contender(name: str, definition: Suite, meter: Meter) -> Call:
@@ -74,13 +110,16 @@ def contender(name: str, definition: Suite, meter: Meter) -> Call:
     return meter.compiled(definition.reference) if name == COMPILED else definition.reference
 
 
-def measure(definition: Suite, workload: Workload, meter: Meter) -> Json:
-    """Check parity. Then, by contender: a timing for each mode, and peak memory on a GPU."""
-    floor = {"median_us": round(workload.floor_bytes / meter.bandwidth * 1e6, 2)}
+def measure(definition: Suite, workload: Workload, meter: Meter, names: Sequence[str]) -> Json:
+    """By contender: a timing for each mode, and peak memory on a GPU. Ours is checked first.
+
+    The original's eager calls always take turns with ours, since goals compare the two.
+    """
     arguments = workload.make(meter.device)
-    definition.verify(*arguments, backend=meter.backend)
+    if OURS in names:
+        definition.verify(*arguments, backend=meter.backend)
     inputs = meter.rotation(arguments, workload.input_bytes)
-    calls = {name: contender(name, definition, meter) for name in contender_names(workload, meter)}
+    calls = {name: contender(name, definition, meter) for name in names}
 
     results: Json = {name: {} for name in calls}
 
@@ -102,15 +141,16 @@ def measure(definition: Suite, workload: Workload, meter: Meter) -> Json:
                 if workload.reset:
                     workload.reset(*arguments)
                 results[name]["peak_bytes"] = meter.peak_bytes(call, arguments)
-    eager = {n: call for n, call in calls.items() if not (n == REFERENCE and workload.long_loop)}
-    for name, wall in meter.eager(eager, inputs, workload.reset).items():
-        results[name]["eager"] = wall
+    turns = {name: call for name, call in calls.items() if is_timed_eagerly(workload, name)}
+    if ORIGINAL in turns and OURS not in turns:
+        turns[OURS] = contender(OURS, definition, meter)
+    for name, wall in (meter.eager(turns, inputs, workload.reset) if turns else {}).items():
+        results.setdefault(name, {})["eager"] = wall
     for name, call in list(calls.items()):  # Last, as a capture that fails can spoil what follows.
         if meter.on_gpu and definition.can_capture(workload, name):
             with attempt(name):
                 results[name]["graph"] = meter.graph(call, inputs, workload.reset)
-    results[FLOOR] = {"graph" if meter.on_gpu else "eager": floor}
-    return entry(workload, results, meter.gpu)
+    return results
 
 
 def one_line(error: BaseException) -> str:

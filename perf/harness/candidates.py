@@ -1,7 +1,8 @@
-"""Every config that tuning may choose on the benchmark's workloads, and the proof of each."""
+"""Every config that tuning tries first on the benchmark's workloads, and the proof of each."""
 
 import importlib
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NamedTuple
 
 import torch
@@ -68,24 +69,29 @@ def verify(candidate: Candidate, device: torch.device) -> str:
 
 
 def precompile(
-    definition: suite.Suite, workload: suite.Workload, target: Target, share: slice, tuned: bool
+    definition: suite.Suite, workload: suite.Workload, target: Target, share: slice | None
 ) -> int:
-    """Put a share of a workload's configs in Triton's disk cache, with no use of the GPU.
+    """Put a workload's kernels in Triton's disk cache, with no use of the GPU.
 
-    Those are the defaults, and with `tuned` every candidate. Returns how many compiled.
+    They have the configs that lookups give, or with `share` that share of the tuner's first
+    candidates. Returns how many configs compiled.
     """
     from triton import OutOfResources
 
     from tokensieve.perf.proof.recorder import idle_driver
 
     call = static.uninitialised_call(definition, workload)
-    used = sites(definition, workload, target.gpu)
-    choices = [(site, config) for site in used for config in list(site.candidates().values())[1:]]
+    pins: Sequence[AbstractContextManager[None]] = [nullcontext()]
+    if share:
+        pins = [
+            site.tunable.pinned(site.key, config)
+            for site in sites(definition, workload, target.gpu)
+            for config in site.candidates().values()
+            if config != site.tunable(*site.key)
+        ][share]
     compiled = 0
-    for site, config in [(used[0], used[0].tunable(*used[0].key)), *(choices if tuned else [])][
-        share
-    ]:
-        with idle_driver(target), site.tunable.pinned(site.key, config), suppress(OutOfResources):
+    for pin in pins:
+        with idle_driver(target), pin, suppress(OutOfResources):
             call()
             compiled += 1
     return compiled

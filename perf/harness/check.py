@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from tokensieve.perf.harness import suite
-from tokensieve.perf.harness.suite import Case
+from tokensieve.perf.harness.suite import Case, Workload
 
 
 class Outcome(NamedTuple):
@@ -19,9 +19,17 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
 
 
-def run(algorithm: str, device: torch.device) -> Iterator[Outcome]:
-    """One outcome per case, as it finishes. A failure does not stop the rest."""
-    return (run_case(algorithm, case, device) for case in suite.load(algorithm).cases)
+def run(
+    algorithm: str, device: torch.device, workloads: Sequence[Workload] | None = None
+) -> Iterator[Outcome]:
+    """One outcome for each of the suite's cases, or of `workloads`. A failure stops no other."""
+    definition = suite.load(algorithm)
+
+    def case_of(workload: Workload) -> Case:
+        return Case(workload.name, lambda d, b: definition.verify(*workload.make(d), backend=b))
+
+    cases = map(case_of, workloads) if workloads else definition.cases
+    return (run_case(algorithm, case, device) for case in cases)
 
 
 def summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:

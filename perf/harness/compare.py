@@ -21,15 +21,8 @@ class Change(NamedTuple):
     regressed: bool
 
 
-def require_same_machine(old: Json, new: Json) -> None:
-    before, now = (_machine(results["environment"]) for results in (old, new))
-    if before != now:
-        raise ValueError(f"it was measured on {before}, and this machine has {now}")
-
-
 def changes(old: Json, new: Json) -> Iterator[Change]:
     """A regression is a new 10th percentile above the old 90th, by more than the margin."""
-    require_same_machine(old, new)
     margin = GPU_MARGIN if new["environment"]["gpu"] else CPU_MARGIN
     before = timings(old)
     for algorithm, result in new["algorithms"].items():
@@ -40,6 +33,19 @@ def changes(old: Json, new: Json) -> Iterator[Change]:
                     yield Change(*place, now["median_us"], now["p10_us"] > was["p90_us"] * margin)
                 elif "error" in workload:
                     yield Change(*place, None, True)
+
+
+def unmatched(old: Json, new: Json) -> Iterator[tuple[str, str, str]]:
+    """Algorithm, workload, and "before" or "now", for each that was timed only then.
+
+    Algorithms that were not run now are left out, and so are workloads that now fail.
+    """
+    before, now = timings(old), timings(new)
+    failed = {(c.algorithm, c.workload) for c in changes(old, new) if c.new_us is None}
+    for key in before:
+        if key[0] in new["algorithms"] and key not in now and key not in failed:
+            yield *key, "before"
+    yield from ((*key, "now") for key in now if key not in before)
 
 
 def timings(results: Json) -> dict[tuple[str, str], dict[str, dict[str, float]]]:
@@ -56,7 +62,8 @@ def timings(results: Json) -> dict[tuple[str, str], dict[str, dict[str, float]]]
     }
 
 
-def _machine(environment: Json) -> str:
+def machine(environment: Json) -> str:
+    """Times compare only where this is the same."""
     return str(
         environment["gpu"] or f"no GPU ({environment['cpu']}, {environment['threads']} threads)"
     )

@@ -22,11 +22,21 @@ class Meter:
 
     @functools.cached_property
     def bandwidth(self) -> float:
-        return timing.copy_bandwidth(self.device)
+        if not self.on_gpu:
+            return timing.cpu_bandwidth()
+        from tokensieve.perf.harness import bandwidth  # It imports Triton.
+
+        return bandwidth.best(self.device)
+
+    @functools.cached_property
+    def host_op_us(self) -> float:
+        return timing.host_op_us(self.device)
 
     def compiled(self, call: Call) -> Call:
         torch.compiler.reset()  # Otherwise many shapes exhaust the recompile limit.
-        return torch.compile(call, fullgraph=True, dynamic=False)
+        # Configs that were chosen while other processes shared the GPU must not be kept.
+        options: dict[str, Any] = {"autotune_local_cache": False}
+        return torch.compile(call, fullgraph=True, dynamic=False, options=options)
 
     def rotation(self, arguments: Arguments, size: int) -> list[Arguments]:
         return timing.rotation(arguments, size, self.device)
@@ -56,7 +66,7 @@ class Rehearsal(Meter):
 
     def __init__(self) -> None:
         self.device, self.on_gpu, self.gpu = torch.device("cpu"), True, "a rehearsal"
-        self.bandwidth = 1e12
+        self.bandwidth, self.host_op_us = 1e12, 1.0
 
     def compiled(self, call: Call) -> Call:
         return call

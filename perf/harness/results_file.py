@@ -4,6 +4,8 @@ import importlib
 import json
 import platform
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -43,12 +45,39 @@ def load(path: Path, form: str) -> dict[str, Any]:
     """A file of that format. Any other, such as a rehearsal's, raises ValueError."""
     try:
         content = json.loads(path.read_bytes())
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path.name} must be saved as UTF-8 or UTF-16: {error}") from error
     except ValueError as error:
         raise ValueError(f"{path.name} is not JSON: {error}") from error
     found = [content.get(key) for key in ("format", "version")] if isinstance(content, dict) else []
     if found != [form, 1]:
         raise ValueError(f"{path.name} must have the format and version {[form, 1]}, got {found}")
     return dict(content)
+
+
+@contextmanager
+def opened(path: Path, form: str) -> Iterator[dict[str, Any]]:
+    """`load`, for a block that takes the content apart. If that fails, the file is damaged."""
+    content = load(path, form)
+    try:
+        yield content
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        raise ValueError(f"{path.name} is damaged ({type(error).__name__}: {error})") from error
+
+
+def environment_of(results: dict[str, Any], algorithm: str) -> dict[str, Any]:
+    """An algorithm whose times were kept from an earlier run has that run's."""
+    return dict(results["algorithms"][algorithm].get("environment", results["environment"]))
+
+
+def provenance(results: dict[str, Any]) -> str:
+    """`describe` for a whole `bench` file, with the commits of the times that were kept."""
+    earlier = [
+        f"{algorithm} at {result['environment']['commit'] or result['environment']['time']}"
+        for algorithm, result in results["algorithms"].items()
+        if "environment" in result
+    ]
+    return describe(results["environment"]) + (f" ({', '.join(earlier)})" if earlier else "")
 
 
 def describe(environment: dict[str, Any]) -> str:

@@ -107,6 +107,12 @@ def count_bytes(algorithm: str) -> list[dict[str, Any]]:
 
 
 def blank(arguments: tuple[Any, ...], device: str) -> tuple[Any, ...]:
-    """With an uninitialised tensor on `device` in the place of each tensor."""
-    empty = functools.partial(torch.empty_like, device=device)
-    return tuple(tree_map_only(torch.Tensor, empty, arguments))
+    """With an uninitialised tensor on `device` in the place of each tensor.
+
+    Vectors are ones, since an op may check the values of those that are on the host.
+    """
+
+    def like(x: torch.Tensor) -> torch.Tensor:
+        return (torch.ones_like if x.ndim < 2 else torch.empty_like)(x, device=device)
+
+    return tuple(tree_map_only(torch.Tensor, like, arguments))

@@ -2,6 +2,7 @@
 
 import math
 import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -114,12 +115,22 @@ def peak_bytes(call: Callable[..., Any], arguments: Arguments) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def copy_bandwidth(device: torch.device) -> float:
+def cpu_bandwidth() -> float:
     """Bytes read plus bytes written per second, by a copy far larger than any cache."""
-    source = torch.ones(2**29, dtype=torch.uint8, device=device)
-    copy, inputs = torch.empty_like(source).copy_, [(source,)]
-    timing = graph(copy, inputs) if device.type == "cuda" else eager({"": copy}, inputs, device)[""]
+    source = torch.ones(2**29, dtype=torch.uint8)
+    timing = eager({"": torch.empty_like(source).copy_}, [(source,)], source.device)[""]
     return 2 * source.nbytes / timing["median_us"] * 1e6
+
+
+def host_op_us(device: torch.device) -> float:
+    """The host's time to issue one small torch op. Eager times grow with it."""
+    x, calls = torch.ones(1, device=device), 100
+
+    def batch() -> float:
+        synchronize(device)
+        return timeit.timeit(lambda: x + x, number=calls) / calls
+
+    return _summarise([batch() for _ in range(MIN_SAMPLES)])["median_us"]
 
 
 def synchronize(device: torch.device) -> None:

@@ -5,7 +5,10 @@ import importlib
 import math
 from collections.abc import Callable, Iterator
 
-from tokensieve.autotune import TUNABLES, store, tuner
+import torch
+
+from tokensieve.autotune import TUNABLES, Gpu, store, tuner
+from tokensieve.autotune._lookup import THEN
 from tokensieve.perf.harness import suite
 from tokensieve.perf.harness.meter import Meter
 from tokensieve.perf.harness.suite import Suite, Workload
@@ -28,9 +31,10 @@ def run(
 ) -> Iterator[store.Entry]:
     """Device time under graph replay decides, since no config changes the host's share.
 
-    `report` is told of each candidate that fails, unless the GPU merely lacks room for it.
+    `report` is told of each candidate that fails, unless the GPU merely lacks room for it, or it
+    is several moves from the default and cannot even be launched.
     """
-    from triton import OutOfResources
+    from triton import CompilationError, OutOfResources
 
     arguments = workload.make(meter.device)
     inputs = meter.rotation(arguments, workload.input_bytes)
@@ -45,10 +49,11 @@ def run(
         return meter.graph(op, inputs, workload.reset, SECONDS_PER_CANDIDATE)["median_us"]
 
     def rejected(candidate: str, error: Exception) -> None:
-        if not isinstance(error, OutOfResources):
+        too_far = THEN in candidate and isinstance(error, CompilationError | ZeroDivisionError)
+        if not (too_far or isinstance(error, OutOfResources)):
             report(f"{candidate}: {type(error).__name__}: {error}", error)
 
-    return tuner.tune(lambda: op(*arguments), verify, measure, rejected, deadline)
+    return tuner.tune(lambda: op(*arguments), verify, measure, rejected, deadline, workload.name)
 
 
 def is_current(entry: store.Entry) -> bool:
@@ -61,6 +66,33 @@ def is_current(entry: store.Entry) -> bool:
         triton,
         kernel.source(),
     )
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    """What lookups on `device` are keyed by, or None if no kernel can run there."""
+    from tokensieve.kernels import _device
+
+    if device.type == "cuda":
+        device = torch.device("cuda", torch.cuda.current_device())
+    try:
+        with _device.enter(device) as gpu:
+            return gpu
+    except ValueError:
+        return None
+
+
+def state(entry: store.Entry, gpu: Gpu | None) -> str:
+    """ "current" if a lookup on `gpu` gives a cached entry, and otherwise why it does not."""
+    place = entry.place
+    if not is_current(entry):
+        return "outdated"
+    if gpu is None or gpu.name != place.gpu:
+        return "for another GPU"
+    if store.find(place) != entry:  # Its file is named for another key.
+        return "rejected"
+    if not TUNABLES[place.kernel].allows((gpu, getattr(torch, place.dtype), *place.sizes), entry):
+        return "rejected"
+    return "ignored" if store.is_ignored() else "current"
 
 
 def describe(entry: store.Entry) -> list[str]:

@@ -17,15 +17,24 @@ def render(outcomes: Sequence[Outcome]) -> bytes:
         parent = ElementTree.SubElement(root, "testsuite", _totals(cases), name=algorithm)
         for case in cases:
             element = ElementTree.SubElement(
-                parent, "testcase", classname=algorithm, name=case.case, time=f"{case.seconds}"
+                parent,
+                "testcase",
+                classname=algorithm,
+                name=_legal(case.case),
+                time=f"{case.seconds}",
             )
             if case.status in _TAGS:
-                detail = re.sub(r"[\x00-\x08\x0b-\x1f]", " ", case.detail)  # XML forbids them.
+                detail = _legal(case.detail)
                 message = detail.partition("\n")[0]
                 ElementTree.SubElement(element, _TAGS[case.status], message=message).text = detail
     ElementTree.indent(root)
     content: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
     return content
+
+
+def _legal(text: str) -> str:
+    """Without the characters that XML forbids."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f]", " ", text)
 
 
 def _totals(outcomes: Sequence[Outcome]) -> dict[str, str]:

@@ -31,7 +31,7 @@ def render(results: Json, file_format: str) -> bytes:
     """Time against size, for each algorithm's sweep."""
     algorithms = floors.without_faulty(results)["algorithms"]
     figure = Figure(figsize=(max(3.2 * len(algorithms), 7), 4), layout="constrained")
-    figure.suptitle(results_file.describe(results["environment"]), fontsize=9)
+    figure.suptitle(results_file.provenance(results), fontsize=9)
     lines = {}
     panels = figure.subplots(1, len(algorithms), squeeze=False)[0]
     for panel, (algorithm, result) in zip(panels, algorithms.items(), strict=True):
@@ -51,7 +51,7 @@ def headlines(results: Json, file_format: str) -> bytes:
     """The summary's table as bars."""
     workloads = summary.headlines(results)
     figure = Figure(figsize=(10, 1.2 + 0.6 * len(workloads)), layout="constrained")
-    figure.suptitle(results_file.describe(results["environment"]), fontsize=9)
+    figure.suptitle(results_file.provenance(results), fontsize=9)
     panels, bars = figure.subplots(1, 2, sharex=True, sharey=True), {}
     for panel, (mode, title) in zip(panels, summary.MODES.items(), strict=True):
         for row, workload in enumerate(workloads.values()):

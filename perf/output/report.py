@@ -1,5 +1,6 @@
 """Markdown tables from the results of `check` and `bench`, for the terminal and the docs."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,28 +13,36 @@ from tokensieve.perf.harness.compare import Change
 from tokensieve.perf.harness.suite import FLOOR
 
 UNKNOWN = "not measured"
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
 
 Json = dict[str, Any]
 
 
 def render(results: Json) -> str:
-    environment = results["environment"]
     parts = []
     for algorithm, result in floors.without_faulty(goals.judged(results))["algorithms"].items():
+        environment, workloads = (
+            results_file.environment_of(results, algorithm),
+            result["workloads"],
+        )
         parts += [
             f"## {algorithm} on {environment['gpu'] or 'a CPU'}",
-            f"{results_file.describe(environment)}. {_bandwidth(result)} "
+            f"{results_file.describe(environment)}. {_bandwidth(result)}{_host(result)} "
             f"The eager original is {result['original']}.",
-            _times(result["workloads"], on_gpu=environment["gpu"] is not None),
-            _goals(result["workloads"]),
+            _times(workloads, on_gpu=environment["gpu"] is not None),
         ]
+        if any(workload["goals"] for workload in workloads):
+            parts.append(_goals(workloads))
+        if profiled := [workload for workload in workloads if "profile" in workload]:
+            bandwidth = None if "beaten_by" in result else result["copy_bandwidth"]
+            parts += ["### Profile", _profiles(profiled, bandwidth)]
         if "static" in result:
-            parts += _static(result["static"], result["workloads"])
+            parts += _static(result["static"], workloads)
     return "\n\n".join(parts)
 
 
 def outcomes(results: Sequence[Outcome]) -> str:
-    rows = [(o.algorithm, o.case, o.status, o.detail.splitlines()[0]) for o in results]
+    rows = [(o.algorithm, o.case, o.status, o.detail.partition("\n")[0]) for o in results]
     counts = Counter(outcome.status for outcome in results)
     totals = f"{counts['pass']} passed, {counts['FAIL']} failed, {counts['skip']} skipped"
     return f"{table(['Algorithm', 'Case', 'Result', 'Detail'], rows)}\n\n{totals}"
@@ -55,17 +64,41 @@ def changes(results: Sequence[Change]) -> str:
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+    """No text can end its cell or its row, or steer a terminal."""
+    cells = [[_CONTROLS.sub(" ", str(cell)).replace("|", r"\|") for cell in row] for row in rows]
+    return tabulate(cells, headers, tablefmt="github", disable_numparse=True)
 
 
 def _bandwidth(result: Json) -> str:
     measured = f"{result['copy_bandwidth'] / 1e9:,.1f} GB/s"
     if "beaten_by" not in result:
-        return f"Copy bandwidth: {measured}."
+        return f"Bandwidth: {measured}."
     return (
-        f"No floor is shown: the copy bandwidth of {measured} is a fault of the measurement, "
+        f"No floor is shown: the bandwidth of {measured} is a fault of the measurement, "
         f"since “{result['beaten_by']}” ran faster than it allows."
     )
+
+
+def _host(result: Json) -> str:
+    time = result.get("host_op_us")
+    return f" One small torch op takes the host {time:,.1f} µs." if time else ""
+
+
+def _profiles(workloads: list[Json], bandwidth: float | None) -> str:
+    def time(us: float | None) -> str:
+        return UNKNOWN if us is None else duration({"median_us": us})
+
+    rows = []
+    for workload in workloads:
+        for kernel in workload["profile"]["kernels"]:
+            size, us = kernel["tensor_bytes"], kernel["device_us"]
+            share = f"{size / us * 1e6 / bandwidth:.0%}" if us and bandwidth else UNKNOWN
+            name = f"`{kernel['kernel']}`"
+            rows.append([workload["name"], name, kernel["launches"], time(us), _size(size), share])
+        rows.append(
+            [workload["name"], "the host", "", time(workload["profile"]["host_us"]), "", ""]
+        )
+    return table(["Workload", "Part", "Launches", "Time", "Tensors", "Share of bandwidth"], rows)
 
 
 def _times(workloads: list[Json], on_gpu: bool) -> str:

@@ -35,7 +35,7 @@ def render(results: Json) -> str:
         for mode, title in MODES.items()
     ]
     table = report.table(["Workload", "Time", "tokensieve", "Original", "`torch.compile`"], rows)
-    where = results_file.describe(results["environment"])
+    where = results_file.provenance(results)
     return f"{table}\n\n*Medians on one {where}. In brackets, that time over ours.*"
 
 

@@ -18,7 +18,8 @@ RUNS = [
     for algorithm in suite.algorithms()
     for workload in suite.load(algorithm).with_sweep()
     if METER.on_gpu or workload.on_cpu
-    for name in bench.contender_names(workload, METER)
+    for name in bench.contender_names(workload, METER.on_gpu)
+    if bench.is_timed_eagerly(workload, name)
 ]
 
 

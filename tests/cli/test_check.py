@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import os
+import sys
 
 import pytest
 
@@ -37,6 +39,24 @@ def test_a_failure_sets_the_exit_code_and_spares_the_other_cases(monkeypatch, ca
     assert "1 passed, 1 failed" in output
     assert json.loads((tmp_path / "out.json").read_text("utf-8"))["passed"] is False
     assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
+
+
+def test_a_reader_that_has_gone_loses_no_result(monkeypatch, tmp_path):
+    cases = [Case("crashes", lambda *_: str(1 / 0))]
+    monkeypatch.setattr(vidcom2, "SUITE", dataclasses.replace(vidcom2.SUITE, cases=cases))
+    files = "--json", str(tmp_path / "out.json"), "--junit", str(tmp_path / "out.xml")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(os.dup(writer), "w") as out, open(writer, "w") as err, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out), patch.setattr(sys, "stderr", err)
+        assert main(["check", "vidcom2", *files]) == 1
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.json", "out.xml"]
+
+
+def test_one_file_for_json_and_junit_is_refused(tmp_path, capsys):
+    (tmp_path / "link").symlink_to("out")
+    assert main(["check", "--json", str(tmp_path / "out"), "--junit", str(tmp_path / "link")]) == 2
+    assert "--json and --junit are the same file" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["check", "bench"])

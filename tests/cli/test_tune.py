@@ -14,11 +14,11 @@ SHAPE = ["tune", "ref2va", "--shape", "1x2x2", "--dtype", "float32"]
 
 
 class BiggerIsFaster(Rehearsal):
-    """It goes by the pixel kernel's block, and then by its warps."""
+    """It goes by the pixel kernel's block, up to 2,048, and then by its warps, up to 8."""
 
     def graph(self, call, inputs, reset, seconds=None):
         config = pixels_config()
-        return {"median_us": 1e6 / config["BLOCK"] / config["num_warps"]}
+        return {"median_us": 1e6 / min(config["BLOCK"], 2048) / min(config["num_warps"], 8)}
 
 
 def pixels_config():
@@ -54,6 +54,25 @@ def test_tune_show_and_clear(gpu, capsys, monkeypatch):
 
 
 @pytest.mark.interpreter
+@pytest.mark.filterwarnings("ignore:tokensieve")
+@pytest.mark.parametrize("state", ["current", "rejected", "renamed", "ignored", "for another GPU"])
+def test_show_calls_current_only_what_a_lookup_gives(device, capsys, monkeypatch, state):
+    place = _pixels.pixels_config.place((_device.INTERPRETER, torch.uint8, 4096))
+    place = place._replace(gpu="other") if state == "for another GPU" else place
+    config = {"BLOCK": 3 if state == "rejected" else 2048, "num_warps": 4}
+    store.save(store.Entry(place, "BLOCK up", config, 2, 1))
+    if state == "renamed":
+        next(store.folder().iterdir()).rename(store.folder() / "mine.json")
+    monkeypatch.setenv("TOKENSIEVE_IGNORE_CACHE", "1" if state == "ignored" else "off")
+    assert main(["tune", "--show"]) == 0
+    shown = capsys.readouterr().out.split("|")[-2].strip()
+    assert (shown, pixels_config() == config) == (
+        state.replace("renamed", "rejected"),
+        state == "current",
+    )
+
+
+@pytest.mark.interpreter
 def test_a_config_that_gives_wrong_results_is_never_chosen(gpu, monkeypatch, capsys):
     right = _pixels.write_planes
 
@@ -64,6 +83,22 @@ def test_a_config_that_gives_wrong_results_is_never_chosen(gpu, monkeypatch, cap
     assert main(SHAPE) == 1
     assert "FAILED: ref2va.pixels, BLOCK num_warps up: ParityError" in capsys.readouterr().err
     assert pixels_config() == {"BLOCK": 2048, "num_warps": 4}
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("refused", "code"), [((2048, 4), 1), ((4096, 8), 0)])
+def test_a_config_that_cannot_launch_is_a_fault_only_near_the_default(
+    gpu, monkeypatch, refused, code
+):
+    graph = BiggerIsFaster.graph
+
+    def picky(*arguments):
+        if tuple(pixels_config().values()) == refused:
+            raise triton.CompilationError(None, None, "no such tile")
+        return graph(*arguments)
+
+    monkeypatch.setattr(BiggerIsFaster, "graph", picky)
+    assert (main(SHAPE), pixels_config()) == (code, {"BLOCK": 2048, "num_warps": 8})
 
 
 @pytest.mark.interpreter

@@ -7,6 +7,7 @@ import torch
 from tests.helpers import astronaut, bunny
 from tokensieve.perf import data
 from tokensieve.perf.harness import bench, goals, results_file, timing
+from tokensieve.perf.harness.meter import Meter
 from tokensieve.perf.harness.suite import FLOOR, ORIGINAL, OURS, Goal
 from tokensieve.perf.output import report
 from tokensieve.perf.suites import cdpruner, unmask, vidcom2
@@ -70,12 +71,13 @@ def rehearse(monkeypatch, module, workload, graph):
         "SECONDS": 0.01,
         "graph": graph,
         "synchronize": lambda _: None,
-        "copy_bandwidth": lambda _: 1e12,
+        "host_op_us": lambda _: 16.0,
         "peak_bytes": lambda *_: 2000,
         "rotation": lambda arguments, *_: [arguments],
     }.items():
         monkeypatch.setattr(timing, name, stand_in)
-    return bench.run(module.__name__.rpartition(".")[2], GPU, print)
+    monkeypatch.setattr(Meter, "bandwidth", 1e12)
+    return bench.run(module.__name__.rpartition(".")[2], Meter(GPU), print)
 
 
 def test_the_gpu_flow_survives_a_rival_that_fails(monkeypatch):
@@ -94,6 +96,7 @@ def test_the_gpu_flow_survives_a_rival_that_fails(monkeypatch):
     assert (measured["goals"][1]["measured"], measured["goals"][1]["verdict"]) == (3, "met")
     text = report.render({**results_file.new("bench", GPU), "algorithms": {"vidcom2": result}})
     assert all(part in text for part in ("Graph replay", "2.00 kB", "no room", "3.00×"))
+    assert "One small torch op takes the host 16.0 µs" in text
 
 
 def test_an_original_with_no_sync_is_a_rival_in_a_graph(monkeypatch):

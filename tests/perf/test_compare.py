@@ -57,6 +57,19 @@ def test_a_workload_that_no_longer_runs_has_regressed(compare):
     assert compare(results(100), new) == 1
 
 
+def test_workloads_that_only_one_file_has_are_named(compare, capsys):
+    old, new = results(100), results(100)
+    for content, name in ((old, "old name"), (new, "new name")):
+        workloads = content["algorithms"]["vidcom2"]["workloads"]
+        workloads.append({**workloads[0], "name": name})
+    assert compare(old, new) == 0
+    rows = [row.split("|")[2:4] for row in capsys.readouterr().out.splitlines()[-2:]]
+    assert [[x.strip() for x in row] for row in rows] == [
+        ["old name", "before"],
+        ["new name", "now"],
+    ]
+
+
 def test_the_old_file_may_be_the_one_that_is_replaced(compare, tmp_path):
     assert compare(results(100), results(200), "--json", str(tmp_path / "old.json")) == 1
 
@@ -69,7 +82,7 @@ def test_the_old_file_may_be_the_one_that_is_replaced(compare, tmp_path):
         ({**results(100), "algorithms": {}}, "no times for vidcom2"),
         (results(100, name="other"), "shares no workload"),
         ({**results(100), "version": 2}, "must have the format and version"),
-        ({**results(100), "algorithms": {"vidcom2": []}}, "it is damaged"),
+        ({**results(100), "algorithms": {"vidcom2": []}}, "old.json is damaged"),
         ("{", "is not JSON"),
     ],
 )

@@ -21,6 +21,16 @@ def test_the_summary_gives_each_time_its_gpu_and_commit_and_invents_none():
     assert "NVIDIA H200; torch 2.11.0+cu130, Triton 3.6.0, commit 3e5e977" in text
 
 
+def test_a_file_whose_goals_name_the_h100_gets_verdicts_on_an_h200():
+    old = copy.deepcopy(H200)
+    timed = next(each for each in old["algorithms"]["vidcom2"]["workloads"] if each["scale"] == 1)
+    for goal in timed["goals"]:
+        goal.update(device="H100", measured=None, verdict="not measured")
+    rows = [[x.strip() for x in row.split("|")[1:-1]] for row in report.render(old).splitlines()]
+    assert ["Hopper, eager", timed["name"], "≥ 10× eager original", "2.90×", "missed"] in rows
+    assert ["Hopper, graph", timed["name"], "≥ 2× torch.compile", "6.05×", "met"] in rows
+
+
 def test_a_bandwidth_that_we_beat_gives_no_floor():
     text = report.render(H200)
     assert "| floor" not in text
@@ -41,4 +51,4 @@ def test_every_shipped_config_is_still_a_candidate():
     assert store.shipped()
     for place, variant, config, *_ in store.shipped():
         key = (Gpu(place.gpu, 132, 232_448), getattr(torch, place.dtype), *place.sizes)
-        assert TUNABLES[place.kernel].candidates(key)[variant] == config
+        assert TUNABLES[place.kernel].config(key, variant) == config

@@ -2,11 +2,12 @@
 
 import argparse
 import importlib.util
+import os
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 
@@ -21,7 +22,20 @@ class CommandError(Exception):
 
 def say(message: str) -> None:
     """Progress and errors go to stderr, so that stdout holds only results."""
-    print(message, file=sys.stderr, flush=True)
+    _print(message, sys.stderr)
+
+
+def show(results: str) -> None:
+    _print(results, sys.stdout)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    """A reader that has gone, as `head` does, stops neither the work nor its files."""
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:  # Python flushes the stream again as it exits.
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def best_device() -> torch.device:
@@ -74,6 +88,15 @@ def chosen_algorithms(names: list[str]) -> list[str]:
         if name not in known:
             raise CommandError(f"unknown algorithm {name!r}; choose from {', '.join(known)}")
     return list(dict.fromkeys(names)) or known
+
+
+def require_distinct(arguments: argparse.Namespace, *options: str) -> None:
+    """So that no file is written over another of the same command."""
+    seen: dict[Path, str] = {}
+    for option in options:
+        path = getattr(arguments, option)
+        if path and (other := seen.setdefault(path.resolve(), option)) != option:
+            raise CommandError(f"--{other} and --{option} are the same file, {path}")
 
 
 def require_writable(path: Path | None) -> None:

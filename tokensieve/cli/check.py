@@ -1,9 +1,9 @@
-"""Check the kernels against the float64 oracle, on real tokens and on edge cases."""
+"""Check the kernels against the float64 oracle: on real tokens and edge cases, or on your input."""
 
 import argparse
 from pathlib import Path
 
-from tokensieve.cli import _common
+from tokensieve.cli import _common, _own_case
 from tokensieve.cli._common import CommandError, say
 from tokensieve.perf.harness import check, results_file
 from tokensieve.perf.output import junit, report
@@ -13,10 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_suite_arguments(parser)
     parser.add_argument("--junit", type=Path, metavar="FILE", help="also write JUnit XML here")
     parser.add_argument("--require-gpu", action="store_true", help="fail if there is no GPU")
+    _own_case.add_arguments(parser, shape=False, tensors=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
     algorithms = _common.chosen_algorithms(arguments.algorithms)
+    own_case = _own_case.is_asked_for(arguments, algorithms)
+    _common.require_distinct(arguments, "input", "json", "junit")
     _common.require_writable(arguments.json)
     _common.require_writable(arguments.junit)
     device = _common.best_device()
@@ -27,12 +30,15 @@ def run(arguments: argparse.Namespace) -> int:
     results = results_file.new("check", device)
     outcomes: list[check.Outcome] = []
     for algorithm in algorithms:
+        workloads = _own_case.workloads(arguments, algorithm, device) if own_case else None
         say(f"Checking {algorithm} on {results_file.describe(results['environment'])}")
-        outcomes += check.run(algorithm, device)
+        outcomes += check.run(algorithm, device, workloads)
 
-    print(report.outcomes(outcomes))
     results |= check.summary(outcomes)
-    _common.write_json(arguments.json, results)
-    if arguments.junit:
-        _common.write_file(arguments.junit, junit.render(outcomes))
+    try:
+        _common.write_json(arguments.json, results)
+        if arguments.junit:
+            _common.write_file(arguments.junit, junit.render(outcomes))
+    finally:
+        _common.show(report.outcomes(outcomes))
     return 0 if results["passed"] else 1

@@ -1,4 +1,4 @@
-"""Compile, check, tune and time everything on this GPU, in stages of under 9 minutes."""
+"""Compile, check, tune and time everything on this GPU, the most telling first."""
 
 import argparse
 import math
@@ -8,9 +8,10 @@ from pathlib import Path
 
 from tokensieve.autotune import store
 from tokensieve.cli import _common
-from tokensieve.cli._common import CommandError, say
+from tokensieve.cli._common import CommandError, say, show
 from tokensieve.perf.gpu_report import stages, units
-from tokensieve.perf.gpu_report.ledger import Ledger, save
+from tokensieve.perf.gpu_report.ledger import Ledger
+from tokensieve.perf.gpu_report.saving import save
 from tokensieve.perf.gpu_report.workers import WorkerError
 from tokensieve.perf.harness import results_file
 
@@ -37,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.save:
         return _save(arguments.save)
-    deadline = time.monotonic() + 60 * arguments.minutes
+    allowed = stages.STAGE_SECONDS * len(set(arguments.stage)) if arguments.stage else math.inf
+    deadline = time.monotonic() + min(60 * arguments.minutes, allowed)
     algorithms, rehearsal = _common.chosen_algorithms(arguments.algorithms), arguments.rehearse
     _common.require_triton()
     if not rehearsal and _common.best_device().type != "cuda":
@@ -51,33 +53,25 @@ def run(arguments: argparse.Namespace) -> int:
     # The report has a cache of its own, so the user's can neither sway it nor be changed by it.
     os.environ.update(TOKENSIEVE_CACHE_DIR=str(ledger.cache.resolve()), TOKENSIEVE_IGNORE_CACHE="")
 
-    unfinished = 0
-    for stage in (s for s in units.STAGES if s in (arguments.stage or units.STAGES)):
-        again = ledger.failures() if arguments.retry else {}
-        planned = units.plan(stage, algorithms, rehearsal)
-        todo = [unit for unit in planned if unit not in ledger.done or unit in again]
-        while todo and (left := deadline - time.monotonic()) > 0:
-            seconds = min(left, stages.STAGE_SECONDS)
-            todo = stages.run(todo, machine, ledger, say, rehearsal=rehearsal, seconds=seconds)
-            if arguments.stage:
-                break
-        unfinished += len(todo)
+    planned = units.plan(algorithms, rehearsal, arguments.stage or units.STAGES)
+    runner = stages.Runner(machine, ledger, say, deadline)
+    left = runner.run(planned, again=ledger.failures() if arguments.retry else ())
 
     failures = ledger.failures()
     for unit, reason in failures.items():
-        print(f"FAILED {unit}: {reason.splitlines()[0]}")
-    print(
-        f"{len(ledger.done)} units done, {len(failures)} failed, {unfinished} left: {ledger.folder}"
+        show(f"FAILED {unit}: {reason.splitlines()[0]}")
+    show(
+        f"{len(ledger.done)} units done, {len(failures)} failed, {len(left)} left: {ledger.folder}"
     )
-    return 1 if failures else 3 if unfinished else 0
+    return 1 if failures else 3 if left else 0
 
 
 def _save(folder: Path) -> int:
     try:
-        copies = save(folder, results_file.FOLDER, store.TABLES)
+        copies = save(folder, results_file.FOLDER, store.TABLES, say)
     except (OSError, ValueError) as error:
         raise CommandError(f"cannot save {folder}: {error}") from error
-    print("\n".join(f"Saved {path}" for path in copies) or "The report has no times and no table.")
+    show("\n".join(f"Saved {path}" for path in copies) or "The report has no times and no table.")
     return 0
 
 

@@ -2,31 +2,21 @@
 
 import argparse
 import math
-import re
 import tempfile
 import time
 
-import torch
-
 from tokensieve.autotune import store
-from tokensieve.cli import _common
-from tokensieve.cli._common import CommandError, say
+from tokensieve.cli import _common, _own_case
+from tokensieve.cli._common import CommandError, say, show
 from tokensieve.perf.harness import bench, suite, tune
 from tokensieve.perf.harness.meter import Meter
-from tokensieve.perf.harness.suite import Suite, Workload
+from tokensieve.perf.harness.suite import Workload
 from tokensieve.perf.output import report
-
-DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_algorithms(parser)
-    parser.add_argument(
-        "--shape",
-        action="append",
-        help="tune one algorithm for this shape, such as 64x256x4096; may be repeated",
-    )
-    parser.add_argument("--dtype", choices=DTYPES, help="of --shape (default: bfloat16)")
+    _own_case.add_arguments(parser, shape=True, tensors=False)
     parser.add_argument(
         "--minutes", type=_common.positive, default=math.inf, help="stop after this long"
     )
@@ -42,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.show:
         return _show(algorithms)
 
-    jobs = _jobs(algorithms, arguments.shape, arguments.dtype)
+    jobs = _jobs(arguments, algorithms)
     meter = _meter()
     try:
         store.folder().mkdir(parents=True, exist_ok=True)
@@ -60,10 +50,10 @@ def run(arguments: argparse.Namespace) -> int:
         faults.append(fault)
         say(f"  FAILED: {fault.splitlines()[0]}")
 
-    for number, (algorithm, definition, workload) in enumerate(jobs, start=1):
+    for number, (algorithm, workload) in enumerate(jobs, start=1):
         say(f"[{number}/{len(jobs)}] {algorithm}: {workload.name}")
         try:
-            for entry in tune.run(definition, workload, meter, fail, deadline):
+            for entry in tune.run(suite.load(algorithm), workload, meter, fail, deadline):
                 tuned.append(tune.describe(entry))
                 say(f"  {entry.place.kernel}: {entry.variant}, {tuned[-1][-1]}")
         except TimeoutError:
@@ -71,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
             break
         except Exception as error:
             fail(bench.one_line(error), error)
-    print(report.table(tune.HEADERS, tuned) if tuned else "Nothing new was tuned.")
+    show(report.table(tune.HEADERS, tuned) if tuned else "Nothing new was tuned.")
     return 1 if faults else 0
 
 
@@ -83,39 +73,24 @@ def _meter() -> Meter:
     return Meter(device)
 
 
-def _jobs(
-    algorithms: list[str], shapes: list[str] | None, dtype: str | None
-) -> list[tuple[str, Suite, Workload]]:
-    suites = {algorithm: suite.load(algorithm) for algorithm in algorithms}
-    if not shapes:
-        if dtype:
-            raise CommandError("--dtype needs --shape")
-        return [(name, each, w) for name, each in suites.items() for w in tune.workloads(each)]
-    if len(suites) != 1:
-        raise CommandError("--shape needs exactly one algorithm")
-    ((name, definition),) = suites.items()
-    workloads: list[Workload] = []
-    for text in shapes:
-        sizes = re.split("[x×,]", text.lower())
-        if len(sizes) != len(definition.small_shape) or not all(
-            size.strip().isdecimal() and int(size) > 0 for size in sizes
-        ):
-            raise CommandError(f"--shape for {name} is {definition.dimensions}, got {text!r}")
-        workloads += definition.shaped(tuple(map(int, sizes)), DTYPES[dtype or "bfloat16"])
-    return [(name, definition, workload) for workload in workloads]
+def _jobs(arguments: argparse.Namespace, algorithms: list[str]) -> list[tuple[str, Workload]]:
+    if _own_case.is_asked_for(arguments, algorithms):
+        return [(algorithms[0], each) for each in _own_case.shaped(arguments, algorithms[0])]
+    return [(name, each) for name in algorithms for each in tune.workloads(suite.load(name))]
 
 
 def _show(algorithms: list[str]) -> int:
     _common.require_triton()
+    gpu = tune.gpu_of(_common.best_device())
     rows = [
-        [*tune.describe(entry), "current" if tune.is_current(entry) else "outdated"]
+        [*tune.describe(entry), tune.state(entry, gpu)]
         for entry in store.cached()
         if entry.place.kernel.partition(".")[0] in algorithms
     ]
     ignored = ", which TOKENSIEVE_IGNORE_CACHE turns off" if store.is_ignored() else ""
-    print(f"{len(rows)} entries in {store.folder()}{ignored}")
+    show(f"{len(rows)} entries in {store.folder()}{ignored}")
     if rows:
-        print(report.table([*tune.HEADERS, "State"], rows))
+        show(report.table([*tune.HEADERS, "State"], rows))
     return 0
 
 
@@ -126,5 +101,5 @@ def _clear(algorithms: list[str]) -> int:
         )
     except OSError as error:
         raise CommandError(f"cannot clear {store.folder()}: {error.strerror}") from error
-    print(f"Removed {removed} entries from {store.folder()}")
+    show(f"Removed {removed} entries from {store.folder()}")
     return 0

@@ -1,0 +1,108 @@
+"""Where a call's time goes: to each kernel on the device, and to the host."""
+
+import json
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tokensieve.perf.harness import static, timing, tune
+from tokensieve.perf.harness.meter import Meter
+from tokensieve.perf.harness.suite import Suite, Workload
+from tokensieve.perf.proof.targets import TARGETS
+
+Json = dict[str, Any]
+
+CALLS = 20
+_SPAN = "tokensieve workload"
+"""It stands for a workload's name, since the profiler's export alters characters such as ×."""
+
+
+def run(definition: Suite, workload: Workload, meter: Meter) -> tuple[Json, list[Json]]:
+    """The profile of our op, and the events of its trace. With no GPU, no time is given."""
+    inputs = meter.rotation(workload.make(meter.device), workload.input_bytes)
+
+    def host_seconds(turn: int) -> float:
+        arguments = inputs[turn % len(inputs)]
+        if workload.reset:
+            workload.reset(*arguments)
+        timing.synchronize(meter.device)
+        start = time.perf_counter()
+        definition.op(*arguments)
+        return time.perf_counter() - start
+
+    host_us = statistics.median(map(host_seconds, range(CALLS))) * 1e6
+    with torch.profiler.profile() as profiler, torch.profiler.record_function(_SPAN):
+        for turn in range(CALLS):
+            host_seconds(turn)
+        timing.synchronize(meter.device)
+    events = [
+        event | {"name": workload.name} if event.get("name") == _SPAN else event
+        for event in _trace_events(profiler)
+    ]
+
+    launches = _launches(lambda: definition.op(*inputs[0], backend="triton"), meter.device)
+    host = round(host_us, 2) if meter.on_gpu else None
+    return {"host_us": host, "kernels": kernels(launches, events)}, events
+
+
+def kernels(launches: list[tuple[str, int]], events: Iterable[Json]) -> list[Json]:
+    """For each kernel of one call: its launches, their tensors' bytes, and their time together."""
+    counts, sizes = Counter(name for name, _ in launches), Counter[str]()
+    for name, size in launches:
+        sizes[name] += size
+    times: dict[str, list[float]] = {name: [] for name in counts}
+    for event in events:
+        if event.get("cat") == "kernel" and event["name"] in times:
+            times[event["name"]].append(event["dur"])
+    return [
+        {
+            "kernel": name,
+            "launches": count,
+            "tensor_bytes": sizes[name],
+            "device_us": round(statistics.mean(times[name]) * count, 2) if times[name] else None,
+        }
+        for name, count in counts.items()
+    ]
+
+
+def encode(events: list[Json]) -> bytes:
+    """Chrome's trace format, which Perfetto opens."""
+    return json.dumps({"traceEvents": events}).encode()
+
+
+def _trace_events(profiler: torch.profiler.profile) -> list[Json]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(path))
+        return list(json.loads(path.read_bytes())["traceEvents"])
+
+
+def _launches(call: Callable[[], object], device: torch.device) -> list[tuple[str, int]]:
+    """Each launch's kernel, and the bytes of the distinct tensors that it is given. None runs."""
+    import triton
+
+    from tokensieve.perf.proof._patching import Patches
+    from tokensieve.perf.proof.recorder import without_launches
+
+    gpu = (device.type == "cuda" and tune.gpu_of(device)) or TARGETS[static.TARGET].gpu
+    found = []
+
+    def launcher(kernel: Any, grid: object) -> Callable[..., None]:
+        def launch(*args: Any, **kwargs: Any) -> None:
+            tensors = filter(torch.is_tensor, tree_leaves((args, kwargs)))
+            sizes = {x.data_ptr(): min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors}
+            found.append((kernel.fn.__name__, sum(sizes.values())))
+
+        return launch
+
+    with without_launches(gpu), Patches() as patches:
+        patches.replace(triton.KernelInterface, "__getitem__", launcher)
+        call()
+    return found

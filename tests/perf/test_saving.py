@@ -1,0 +1,112 @@
+"""`gpu-report --save`."""
+
+import json
+
+import pytest
+import torch
+
+from tests.perf.test_gpu_report import ENVIRONMENT, misbehave
+from tokensieve.autotune import Gpu, store
+from tokensieve.cli import main
+from tokensieve.kernels.ref2va._pixels import pixels_config
+from tokensieve.kernels.vidcom2._similarity import centres_config
+from tokensieve.perf.gpu_report import units
+from tokensieve.perf.gpu_report.ledger import Ledger
+from tokensieve.perf.gpu_report.units import Unit
+from tokensieve.perf.harness import results_file, suite
+from tokensieve.perf.output import pages, summary
+
+KERNELS = {"ref2va": pixels_config, "vidcom2": centres_config}
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    monkeypatch.setattr(results_file, "FOLDER", tmp_path / "results")
+    monkeypatch.setattr(store, "TABLES", tmp_path / "tables")
+    return tmp_path / "results/some-gpu.json", tmp_path / "tables/some-gpu.json"
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    """A report in which each algorithm has passed, and its headline and its table have `time`."""
+
+    def make(commit, time):
+        ledger = Ledger(tmp_path / commit, {**ENVIRONMENT, "commit": commit}, rehearsal=False)
+        monkeypatch.setenv("TOKENSIEVE_CACHE_DIR", str(ledger.cache))
+        for algorithm, kernel in KERNELS.items():
+            place = kernel.place((Gpu("Some GPU", 1, 1), torch.uint8, 64))
+            for each in (place, place._replace(sizes=(8,), source="outdated")):
+                store.save(store.Entry(each, "default", {}, time, time))
+            checks = units.plan([algorithm], False, units.CHECKS)
+            ledger.done |= {unit: misbehave(unit, None, False) for unit in checks}
+            result = {
+                "heading": {"original": "x", "copy_bandwidth": 1e15},
+                "timings": {"tokensieve": {"graph": {"median_us": time}, "peak_bytes": 0}},
+            }
+            ledger.record(Unit("ours", algorithm, suite.load(algorithm).scaled(1).name), result)
+        return ledger
+
+    return make
+
+
+def save(ledger):
+    ledger.publish()
+    return main(["gpu-report", "--save", str(ledger.folder)])
+
+
+@pytest.mark.parametrize("fault", ["not run", "failed", "wrong"])
+def test_an_algorithm_that_has_not_passed_keeps_its_earlier_results(report, package, capsys, fault):
+    assert save(report("older", 9)) == 0
+    new, check = report("newer", 5), units.plan(["ref2va"], False, ["graphs"])[0]
+    if fault == "not run":
+        del new.done[check]
+    elif fault == "failed":
+        new.record(check, {"error": "AssertionError: off"})
+    else:
+        new.record(Unit("tune", "ref2va", "any"), {"error": "ParityError: off"})
+    assert save(new) == save(new) == 0
+    assert "ref2va is left out: " in capsys.readouterr().err
+
+    times, table = package
+    results = results_file.load(times, "tokensieve.bench")
+    assert {
+        name: (summary.median(each, "tokensieve", "graph"), environment["commit"])
+        for name, each in summary.headlines(results).items()
+        for environment in [results_file.environment_of(results, name)]
+    } == {"ref2va": (9, "older"), "vidcom2": (5, "newer")}
+    assert [entry.tuned_us for entry in store._read(table)] == [9, 5]
+    assert "commit newer (ref2va at older)" in summary.render(results)
+    assert "commit older" in pages.bench_section(times).partition("## vidcom2")[0]
+
+
+def test_a_report_lists_every_goal_and_every_error(report, package):
+    ledger = report("a", 1)
+    untimed = suite.load("ref2va").workloads[0].name
+    ledger.record(Unit("ours", "ref2va", untimed), {"error": "OutOfMemoryError: no room"})
+    assert save(ledger) == 0
+    page = pages.bench_section(package[0])
+    goals = [g for name in KERNELS for each in suite.load(name).workloads for g in each.goals]
+    verdicts = [line.split("|")[-2].strip() for line in page.splitlines() if "≥" in line]
+    assert (verdicts, "no room" in page) == (["not measured"] * len(goals), True)
+
+
+def test_with_no_algorithm_passed_nothing_is_saved(report, package, capsys):
+    ledger = report("a", 1)
+    for algorithm in KERNELS:
+        ledger.record(Unit("ours", algorithm, "any"), {"error": "off", "wrong": True})
+    assert save(ledger) == 2
+    assert "no algorithm has passed" in capsys.readouterr().err
+    assert not any(path.exists() for path in package)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("units", "units"), ("bench", "algorithms"), ("table", "entries")]
+)
+def test_a_damaged_file_is_named_and_nothing_is_saved(report, package, capsys, name, key):
+    ledger = report("a", 1)
+    ledger.publish()
+    path = ledger.folder / f"{name}.json"
+    path.write_text(json.dumps({**json.loads(path.read_bytes()), key: [1]}))
+    assert save(ledger) == 2
+    assert f"{name}.json is damaged" in capsys.readouterr().err
+    assert not any(path.exists() for path in package)
