@@ -1,13 +1,14 @@
-"""MagCache (Ma et al., 2025) and TeaCache (Liu et al., 2025) over several streams.
+"""MagCache (Ma et al., 2025), TeaCache (Liu et al., 2025) and FirstBlockCache, on several streams.
 
-The functions are the definition of the kernels, the CPU path and, in float64, the oracle. Each
-takes one tensor per stream. The two rules say when a step may be skipped, and run on the host.
+The functions are the definition of the kernels and, in float64, the oracle. Each
+takes one tensor per stream. The rules say when a step may be skipped, and run on the host.
 """
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -32,6 +33,14 @@ def l1_sums(
     dtype = wide(*current, *previous)
     own_size = _total([x.abs().sum(dtype=dtype) for x in current])
     return torch.stack([*_l1_sums(current, previous), own_size]), snapshot(current) if copy else []
+
+
+def residual_sums(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], previous: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """The `l1_sums` of the residuals against `previous` ones, and the residuals."""
+    residuals = store_residuals(outputs, inputs)
+    return l1_sums(residuals, previous, False)[0], residuals
 
 
 def magnitude_ratio(current: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
@@ -59,26 +68,21 @@ def apply_residuals(residuals: Sequence[Tensor], inputs: Sequence[Tensor]) -> li
 
 def _l1_sums(current: Sequence[Tensor], previous: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     dtype = wide(*current, *previous)
-    pairs = [pair for a, b in zip(current, previous, strict=True) for pair in _parts(a, b)]
-    changes = [(a.to(dtype) - b).abs_().sum() for a, b in pairs]
-    return _total(changes), _total([b.abs().sum(dtype=dtype) for _, b in pairs])
-
-
-def _parts(a: Tensor, b: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
-    """On a CPU, the temporaries of small parts stay in the cache."""
-    if not a.is_cpu:
-        return [(a, b)]
-    return zip(a.flatten().split(2**18), b.flatten().split(2**18), strict=True)
+    changes = [(a.to(dtype) - b).abs_().sum() for a, b in zip(current, previous, strict=True)]
+    return _total(changes), _total([b.abs().sum(dtype=dtype) for b in previous])
 
 
 def _total(sums: list[Tensor]) -> Tensor:
     return torch.stack(sums).sum()
 
 
+def nearest_rows(rows: int, num_steps: int) -> list[int]:
+    """The row of a table for each of `num_steps` steps. Python rounds a half to even."""
+    return [round(i * (rows - 1) / max(num_steps - 1, 1)) for i in range(num_steps)]
+
+
 def resampled(table: Table, num_steps: int) -> Table:
-    """The nearest row for each of `num_steps` steps. Python rounds a half to even."""
-    last = len(table) - 1
-    return tuple(table[round(i * last / max(num_steps - 1, 1))] for i in range(num_steps))
+    return tuple(table[row] for row in nearest_rows(len(table), num_steps))
 
 
 @dataclass
@@ -107,14 +111,38 @@ class MagRule:
     threshold: float
     max_skip_steps: float
     retention_ratio: float
+    retention: Literal["calls", "nearest step", "each expert", "second expert"] = "calls"
+    """What that is a share of, and how it rounds. The authors choose by model."""
+    switch_step: int = 0
+    """The second expert's first."""
+    inclusive: bool = False
+    """Whether an error that equals the threshold still skips."""
+    never_skip: frozenset[int] = frozenset()
+
+    def retains(self, step: int, branch: int) -> bool:
+        steps, branches, share = len(self.table), len(self.table[0]), self.retention_ratio
+        call, calls = branches * step + self._column(branch), branches * steps
+        switch = branches * self.switch_step
+        warm = switch + share * (calls - switch)
+        match self.retention:
+            case "calls":
+                return call < int(calls * share)
+            case "nearest step":
+                return step < int(steps * share + 0.5)
+            case "each expert":
+                return call < int(switch * share) or switch <= call <= warm
+            case "second expert":
+                return call < int(warm)
 
     def skips(self, drift: Drift, step: int, branch: int) -> bool:
-        steps, branches = len(self.table), len(self.table[0])
-        column = branch if branches > 1 else 0
-        if branches * step + column < int(branches * steps * self.retention_ratio):
+        if self.retains(step, branch) or step in self.never_skip:
             return False
-        drift.scale(self.table[step][column])
-        return drift.error < self.threshold and drift.count <= self.max_skip_steps
+        drift.scale(self.table[step][self._column(branch)])
+        equal = self.inclusive and 0 < drift.error == self.threshold
+        return (drift.error < self.threshold or equal) and drift.count <= self.max_skip_steps
+
+    def _column(self, branch: int) -> int:
+        return branch if len(self.table[0]) > 1 else 0
 
 
 class VllmOmniRule(MagRule):
@@ -135,14 +163,36 @@ class TeaRule:
     num_steps: int
     threshold: float
     max_skip_steps: float
+    first_steps: int = 1
+    last_steps: int = 1
+    """So many are always computed."""
 
     def skips(self, drift: Drift, step: int, sums: Sequence[float]) -> bool:
-        """`sums` are those of `l1_sums`. A signal that is, or was, zero or NaN says nothing."""
-        change, before, now = sums
-        if step in (0, self.num_steps - 1) or not (0 < before < math.inf and 0 < now < math.inf):
+        """`sums` are the signal's `l1_sums`."""
+        x = _distance(sums)
+        if math.isnan(x) or not self.first_steps <= step < self.num_steps - self.last_steps:
             return False
-        x = change / before
         drift.add(functools.reduce(lambda y, coefficient: y * x + coefficient, self.coefficients))
         # A fitted polynomial can dip below 0, and a threshold of 0 must still never skip.
         within = math.isfinite(drift.error) and max(drift.error, 0) < self.threshold
         return within and drift.count <= self.max_skip_steps
+
+
+@dataclass(frozen=True)
+class FirstBlockRule:
+    """Skip while the first block's residual is near that of the last computed step."""
+
+    threshold: float
+    max_skip_steps: float
+
+    def skips(self, drift: Drift, sums: Sequence[float]) -> bool:
+        """`sums` are its `residual_sums`."""
+        drift.count += 1
+        within = self.threshold > 0 and _distance(sums) <= self.threshold
+        return within and drift.count <= self.max_skip_steps
+
+
+def _distance(sums: Sequence[float]) -> float:
+    """NaN if either side is zero or not finite, since that says nothing."""
+    change, before, now = sums
+    return change / before if 0 < before < math.inf and 0 < now < math.inf else math.nan

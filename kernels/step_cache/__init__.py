@@ -28,6 +28,17 @@ def l1_sums(
         return total(gpu, l1_partials(gpu, current, previous, copies), quotient=False), copies
 
 
+def residual_sums(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], previous: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """The `l1_sums` of the residuals against `previous` ones, and the residuals."""
+    with _device.enter(outputs[0].device) as gpu:
+        residuals = new_like(outputs)
+        earlier = [x.contiguous() for x in previous]  # A cache's own already are.
+        partials = l1_partials(gpu, outputs, inputs, residuals, earlier)
+        return total(gpu, partials, quotient=False), residuals
+
+
 def magnitude_ratio(current: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
     """The mean of ‖current‖ / ‖previous‖ over every token. One that stays zero has ratio 1."""
     with _device.enter(current[0].device) as gpu:

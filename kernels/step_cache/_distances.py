@@ -37,16 +37,25 @@ def total_config(gpu: Gpu, dtype: torch.dtype) -> Config:
 
 
 def l1_partials(
-    gpu: Gpu, current: Sequence[Tensor], previous: Sequence[Tensor], copies: Sequence[Tensor] = ()
+    gpu: Gpu,
+    current: Sequence[Tensor],
+    previous: Sequence[Tensor],
+    copies: Sequence[Tensor] = (),
+    earlier: Sequence[Tensor] = (),
 ) -> Tensor:
-    """Each program's Σ|current − previous|, Σ|previous| and Σ|current|. Fills any `copies`."""
+    """Each program's Σ|current − previous|, Σ|previous| and Σ|current|. Fills any `copies`.
+
+    With `earlier`, which is contiguous, the pair that it measures and copies from is instead
+    (current − previous, earlier).
+    """
     config = l1_config(gpu, current[0].dtype, current[0].numel())
     launches = list(groups(current, previous, config["TILE"], config["TILE"]))
     programs = min(config["programs"], max(group.tiles for group in launches))
     partials = _new_partials(current[0], len(launches), programs)
     for index, group in enumerate(launches):
         _l1_kernel[(programs,)](
-            group.a, group.b, tuple(copies[group.streams]) or None, group.layouts, partials, index,
+            group.a, group.b, tuple(copies[group.streams]) or None,
+            tuple(earlier[group.streams]) or None, group.layouts, partials, index,
             COLUMNS=group.columns, TILE=config["TILE"], num_warps=config["num_warps"],
         )  # fmt: skip
     return partials
@@ -107,6 +116,7 @@ def _l1_of_pair(
     current_ptr: tl.tensor,
     previous_ptr: tl.tensor,
     copy_ptr: tl.tensor | None,
+    earlier_ptr: tl.tensor | None,
     layout: Layout,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -118,6 +128,9 @@ def _l1_of_pair(
         current, previous, offsets, inside = load_tile(
             current_ptr, previous_ptr, layout, tile // across, tile % across, ROWS, COLUMNS
         )
+        if earlier_ptr is not None:  # The residual is measured as it is stored, so rounded.
+            current = (current.to(tl.float32) - previous.to(tl.float32)).to(current.dtype)
+            previous = tl.load(earlier_ptr + offsets, inside, 0.0)
         if copy_ptr is not None:
             tl.store(copy_ptr + offsets, current, inside)
         change += _folded(tl.abs(current.to(tl.float32) - previous.to(tl.float32)))
@@ -131,17 +144,19 @@ def _l1_kernel(
     current_ptrs: tl.tuple,
     previous_ptrs: tl.tuple,
     copy_ptrs: tl.tuple | None,
+    earlier_ptrs: tl.tuple | None,
     layouts: tl.tuple,
     partials_ptr: tl.tensor,
     launch: tl.tensor,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One program owns every n-th tile of each stream. It reads both once, and may copy one."""
+    """One program owns every n-th tile of each stream. It reads all once, and may copy one."""
     sums = tl.zeros((SLOTS,), tl.float64)
     for i in tl.static_range(len(current_ptrs)):
         sums += _l1_of_pair(
             current_ptrs[i], previous_ptrs[i], None if copy_ptrs is None else copy_ptrs[i],
+            None if earlier_ptrs is None else earlier_ptrs[i],
             layout_of(layouts, i), TILE // COLUMNS[i], COLUMNS[i],
         )  # fmt: skip
     _store_partials(partials_ptr, launch, sums)

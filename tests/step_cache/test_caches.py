@@ -11,9 +11,16 @@ import torch
 from tests.helpers import assert_same, randn
 from tests.step_cache.toy import assert_own_residuals, request
 from tokensieve.perf import data
-from tokensieve.step_cache import KANDINSKY6_PRO_RATIOS, MagCache, TeaCache, VelocityCache
+from tokensieve.step_cache import (
+    KANDINSKY6_PRO_RATIOS,
+    FirstBlockCache,
+    MagCache,
+    TeaCache,
+    VelocityCache,
+)
 
 X = torch.ones(2, 4)
+pytestmark = pytest.mark.filterwarnings("ignore:a request ran")  # Many are cut short here.
 
 
 @pytest.fixture(params=["MagCache", "TeaCache"])
@@ -183,6 +190,46 @@ def test_a_zero_or_nan_signal_computes_the_step(device, backend, bad):
     assert cache.skipped_steps() == [1, 4, 5]
     request(cache, range(3), device=device, signal=lambda step: bad)
     assert cache.skipped_steps() == []
+
+
+def test_a_none_that_moves_is_not_taken_for_the_other_stream():
+    cache = TeaCache([1, 0], num_steps=4)
+    for step, signal in enumerate([(X, None), (None, X), (None, X)]):
+        cache.run(lambda v, a: (v, a), (X, X), step=step, signal=signal)
+    assert cache.skipped_steps() == [2]
+    with pytest.raises(ValueError, match=r"blocks must have its tensors at .* \[0\], got \[1\]"):
+        cache.run(lambda v, a: (None, v), (X, None), step=0, signal=X)
+    assert cache.run(lambda v, a: v, (X, None), step=0, signal=X) == (X, None)
+
+
+def test_a_request_of_another_length_names_num_steps(make):
+    cache = make(6)
+    request(cache, range(4), branches=(0, 1))
+    with pytest.warns(UserWarning, match="ran 4 steps, and its step cache has num_steps=6") as seen:
+        request(cache, branches=(0, 1))
+    assert len(seen) == 1
+    with pytest.raises(ValueError, match="got 6: the step cache has num_steps=6"):
+        request(cache, range(7))
+
+
+@pytest.mark.parametrize("number", [np.array, torch.tensor, lambda x: np.array(x)[()]])
+def test_numbers_may_come_from_numpy_or_torch(number):
+    def schedules(n):
+        limits = {"num_steps": n(8), "threshold": n(0.25), "max_skip_steps": n(2)}
+        mag = MagCache([n(1.0), n(1.125)], retention_ratio=n(0.25), **limits)
+        tea, first = TeaCache([n(1.0), n(0.0)], **limits), FirstBlockCache(**limits)
+        preset = MagCache.for_model("Wan2.2-I2V-A14B", switch_step=n(2), **limits)
+        velocity = VelocityCache([n(1.0)], retention_ratio=n(0.25), **limits)
+        for step in map(n, range(8)):
+            for cache in (mag, tea, preset):
+                cache.run(torch.sin, (X,), step=step, branch=n(1), signal=X)
+            first.run([torch.sin] * 2, (X,), step=step, branch=n(1))
+            if not velocity.should_skip(step):
+                velocity.store(X, X)
+        return [x.skipped_steps(n(1)) for x in (mag, tea, first, preset)], velocity.skipped_steps()
+
+    assert repr(schedules(number)) == repr(schedules(lambda x: x))
+    assert all(schedules(number)[0])
 
 
 def test_magcache_needs_no_sync():

@@ -26,6 +26,15 @@ def test_the_table_is_the_mean_over_runs_for_each_branch(device, backend):
     assert calibrator.skipped_steps() == []
 
 
+def test_a_step_with_nothing_to_compare_gets_a_stand_in():
+    calibrator = Calibrator(num_steps=4)
+    for step, (tokens, branches) in enumerate([(1, 1), (1, 2), (1, 2), (2, 1)]):
+        for branch in range(branches):
+            gain = (2 + branch) ** step
+            calibrator.run(lambda x, g=gain: x + g, (X[:tokens],), step=step, branch=branch)
+    assert calibrator.result().ratios == ((1, 1), (2, 2), (2, 3), (1, 1))
+
+
 def test_the_fit_recovers_a_known_polynomial():
     x = randn(11).abs().double() / 5
     y = 2 * x**2 + 0.5 * x + 0.01

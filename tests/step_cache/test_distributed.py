@@ -1,6 +1,7 @@
 """Two gloo ranks with uneven shards, against one process with all the tokens."""
 
 import multiprocessing
+import operator
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tests.helpers import randn
-from tokensieve.step_cache import Calibrator, TeaCache
+from tokensieve.step_cache import Calibrator, FirstBlockCache, TeaCache
 
 STEPS = 16
 
@@ -20,12 +21,17 @@ def decide(shard, group):
     signals = 3 + (randn(STEPS, 11, 8) * speed).cumsum(0)
     cache = TeaCache([1, 0], num_steps=STEPS, threshold=0.05, group=group)
     calibrator = Calibrator(num_steps=STEPS, group=group)
+    first = FirstBlockCache(group=group)
     for step, signal in enumerate(signals):
+        first.run([lambda x: 2 * x, torch.sin], (signal[shard],), step=step)
         calibrator.run(torch.sin, (signal[shard],), step=step, signal=signal[shard])
         signal[0] = torch.nan if step == 9 else signal[0]
         cache.run(torch.sin, (signal[shard],), step=step, signal=signal[shard])
     result = calibrator.result(degree=1)
-    return cache.skipped_steps(), [*sum(result.ratios, ()), *result.coefficients]
+    return (cache.skipped_steps(), first.skipped_steps()), [
+        *sum(result.ratios, ()),
+        *result.coefficients,
+    ]
 
 
 def rank_decides(rank, folder):
@@ -53,7 +59,8 @@ def rank_decides(rank, folder):
 def test_uneven_shards_decide_as_one_process_does(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     skipped, calibration = decide(slice(11), None)
-    assert decide(slice(2), None)[0] != skipped != decide(slice(2, 11), None)[0]
+    for shard in (slice(2), slice(2, 11)):
+        assert all(map(operator.ne, decide(shard, None)[0], skipped))
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         for decisions, after_reshaping in pool.map(rank_decides, range(2), [tmp_path] * 2):
             assert decisions == [(skipped, pytest.approx(calibration, rel=1e-4))] * 2

@@ -19,6 +19,7 @@ from tokensieve.perf.proof.recorder import recording
 from tokensieve.perf.suites.step_cache import (
     KANDINSKY6_PRO,
     PASSES,
+    arguments,
     neighbours,
     verify,
     verify_pass,
@@ -59,13 +60,13 @@ def test_the_checker_refuses_a_wrong_result(monkeypatch, name):
     )
     monkeypatch.setitem(PASSES, name, wrong)
     with pytest.raises(ParityError):
-        verify_pass(name, *neighbours([(30, 8), (5, 8)]), "reference")
+        verify_pass(name, *arguments(name, *neighbours([(30, 8), (5, 8)])), "reference")
 
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("name", PASSES)
 def test_a_pass_moves_each_tensor_once(name):
-    a, b = neighbours([(1, 40, 512), (1, 5, 64)])
+    a, b = arguments(name, *neighbours([(1, 40, 512), (1, 5, 64)]))
     with checked() as traffic:
         PASSES[name].ours(a, b, "triton")
     moved = sum(
@@ -89,9 +90,10 @@ def record(target, layouts, names):
     with recording(target) as result:
         for streams in layouts:
             a = [torch.empty_strided(*x[:2], dtype=x[2], device="meta") for x in streams]
-            arguments = {"snapshot": (a,), "l1_sums": (a, a, True)}
+            own = [x.new_empty(x.shape) for x in a] if "residual_sums" in names else []
+            inputs = {"snapshot": (a,), "l1_sums": (a, a, True), "residual_sums": (a, a, own)}
             for name in names:
-                getattr(step_cache, name)(*arguments.get(name, (a, a)))
+                getattr(step_cache, name)(*inputs.get(name, (a, a)))
     return result
 
 
@@ -100,7 +102,7 @@ def layout(*shape, dtype=torch.bfloat16, view=lambda x: x):
     return x.shape, x.stride(), dtype
 
 
-ALL = ["relative_l1", "l1_sums", "magnitude_ratio", "snapshot", "store_residuals"]
+ALL = ["relative_l1", "l1_sums", "residual_sums", "magnitude_ratio", "snapshot", "store_residuals"]
 PRODUCTION = [layout(*shape) for shape in KANDINSKY6_PRO]
 SLICED = [layout(2, 4000, 3072, dtype=torch.float32, view=lambda x: x[:, 300:])]
 
@@ -110,7 +112,7 @@ SLICED = [layout(2, 4000, 3072, dtype=torch.float32, view=lambda x: x[:, 300:])]
 )
 def test_production_shapes(compiler, target, streams):
     result = compiler(record, target, [streams], ALL)
-    assert (len(result.launches), result.torch_ops) == (8, [])
+    assert (len(result.launches), result.torch_ops) == (10, [])
     assert not any(launch.spilled for launch in result.launches)
     loads = [re.findall(r"ld\.global\S*", launch.assembly) for launch in result.launches]
     assert all(re.search(r"v4\.b32|v2\.b64", load) for launch in loads for load in launch)
@@ -130,10 +132,11 @@ def test_production_shapes(compiler, target, streams):
     ids=["sm_100", "gfx942", "all ones", "64 bits", "empty and channels-first"],
 )
 def test_other_targets_and_layouts_compile_with_no_copy(compiler, target, streams):
-    result = compiler(record, target, [streams], ["l1_sums", "magnitude_ratio", "apply_residuals"])
-    assert (len(result.launches), result.torch_ops) == (5, [])
+    names = ["l1_sums", "residual_sums", "magnitude_ratio", "apply_residuals"]
+    result = compiler(record, target, [streams], names)
+    assert (len(result.launches), result.torch_ops) == (7, [])
 
 
 def test_a_sweep_of_lengths_compiles_a_handful(compiler):
     layouts = [[layout(1, n, 4096), PRODUCTION[1]] for n in range(100, 201)]
-    assert compiler(record, "sm_90", layouts, ALL).compiles == 8  # Two for the ratio.
+    assert compiler(record, "sm_90", layouts, ALL).compiles == 9  # Two for the ratio.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_same
-from tokensieve.perf.suites.step_cache import neighbours
+from tokensieve.perf.suites.step_cache import neighbours, verify
 from tokensieve.step_cache import magnitude_ratio, relative_l1
 
 X = torch.ones(2, 4)
@@ -37,6 +37,13 @@ def test_zeros_and_nan(device, backend, now, before, distance, ratio):
     assert [x.item() for x in results] == pytest.approx([distance, ratio], nan_ok=True)
 
 
+def test_the_cpus_parts_add_up(monkeypatch):
+    monkeypatch.setattr("tokensieve.reference.fast.step_cache.PART", 16)
+    verify(
+        *([x.mT.bfloat16() for x in side] for side in neighbours([(9, 7), (2, 0), (4, 4)])), "auto"
+    )
+
+
 def test_float64_stays_float64_on_the_reference():
     assert relative_l1((X, X.double() + 1e-12), (X, X)).item() == pytest.approx(5e-13, rel=1e-3)
 
@@ -47,6 +54,7 @@ def test_opcheck(device, backend):
         **dict.fromkeys(["relative_l1", "magnitude_ratio"], (a, b)),
         **dict.fromkeys(["store_residuals", "apply_residuals"], (a, b)),
         "l1_sums": (a, b, True),
+        "residual_sums": (a, b, b),
         "snapshot": (a,),
     }.items():
         op = getattr(torch.ops.tokensieve, f"step_cache_{name}").default
@@ -74,6 +82,7 @@ def test_both_trace_into_one_graph(device, backend, dynamic):
         (1.0, X, TypeError, "current must be a tensor or a tuple of them, got float"),
         ((), (), ValueError, "current must hold at least one tensor"),
         ((X, X), X, ValueError, "previous must have the shapes of current"),
+        ((X, None), (None, X), ValueError, r"at the places of current, \[0\], got \[1\]"),
         (X, X[:1], ValueError, r"\[\[2, 4\]\], got \[\[1, 4\]\]"),
         (X, X.long(), TypeError, r"previous\[0\] must be float32"),
         (X.double(), X, TypeError, "float64 on the reference backend"),

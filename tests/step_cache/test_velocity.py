@@ -23,6 +23,7 @@ def denoise(transformer, steps, tag):
     return used
 
 
+@pytest.mark.filterwarnings("ignore:a request ran")
 @pytest.mark.parametrize("rule", ["magcache", "vllm-omni"])
 @pytest.mark.parametrize(("first", "second"), [(50, 0), (1, 0), (50, 10), (4, 10)])
 def test_one_object_serves_request_after_request(rule, first, second):
@@ -46,6 +47,15 @@ def test_vllm_omnis_rule_reads_1_past_the_end_of_the_table():
     assert (cache.last_cond, cache.last_uncond) == ("cond", "uncond")
     cache.reset()
     assert (cache.last_cond, cache.last_uncond, cache.skipped_steps()) == (None, None, [])
+
+
+def test_a_request_of_another_length_names_num_steps():
+    VelocityCache(KANDINSKY6_PRO_RATIOS, num_steps=20).attach(transformer := SimpleNamespace())
+    denoise(transformer, range(10), tag=1)
+    with pytest.warns(UserWarning, match="ran 10 steps, and its step cache has num_steps=20"):
+        denoise(transformer, range(20), tag=1)
+    with pytest.raises(ValueError, match="got 20: the step cache has num_steps=20"):
+        denoise(transformer, range(21), tag=1)
 
 
 def test_bad_arguments():

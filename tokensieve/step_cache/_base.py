@@ -11,6 +11,8 @@ from tokensieve import _validate
 from tokensieve._ops import Backend
 from tokensieve.reference.step_cache import Drift
 from tokensieve.step_cache import _streams
+from tokensieve.step_cache._presets import Preset
+from tokensieve.step_cache._steps import Steps
 from tokensieve.step_cache._streams import Streams
 
 
@@ -19,28 +21,141 @@ class Branch:
     """What one guidance branch remembers of its request."""
 
     step: int
-    """Its last finished step."""
+    """Its latest step."""
     form: object
     """The shapes, dtypes and device that its tensors are good for."""
+    model: object
+    """The transformer that made them, where several share the cache."""
     drift: Drift = field(default_factory=Drift)
     residuals: list[Tensor] = field(default_factory=list)
     signal: list[Tensor] = field(default_factory=list)
 
 
+@dataclass
+class Call:
+    """One pass through the blocks, from the decision to the result."""
+
+    branch: int
+    state: Branch
+    streams: Sequence[Tensor | None]
+    """On a skipped step the result, and on a computed one a copy of the inputs."""
+    skips: bool
+
+
 class StepCache(ABC):
-    """The part of a cache that does not depend on how it decides."""
+    """The part of a cache that does not depend on how it decides.
+
+    A pass is `_begin`, then the blocks unless it skips, then `_finish`. That is two calls so that
+    an integration can leave the loop over the blocks to the model.
+    """
 
     _reads_signal = False
-    _needs_signal = False
     _last_branch: int | None = None
+    _preset: Preset | None = None
 
-    def __init__(self, num_steps: int, backend: Backend) -> None:
+    def __init__(self, num_steps: int | None, backend: Backend) -> None:
         _validate.backend_name(backend)
-        self._num_steps = _validate.integer("num_steps", num_steps, 1)
+        self._steps = Steps(num_steps)
         self._backend = backend
         self._branches: dict[int, Branch] = {}
         self._history: dict[int, tuple[int, tuple[int, ...]]] = {}
         """By branch: the last step, and those skipped. It outlives the request."""
+
+    def skipped_steps(self, branch: int = 0) -> list[int]:
+        """The steps that a branch skipped in its latest request."""
+        branch = _validate.integer("branch", branch, 0)
+        return list(self._history[branch][1]) if branch in self._history else []
+
+    def reset(self) -> None:
+        """Forget everything."""
+        self._end_request()
+        self._history.clear()
+
+    def _end_request(self) -> None:
+        self._branches.clear()
+        self._steps.forget()
+
+    @abstractmethod
+    def _skips(
+        self, state: Branch, branch: int, inputs: list[Tensor], signal: list[Tensor]
+    ) -> bool:
+        """Asked on every call, even when the branch has no residual to reuse."""
+
+    def _warms_up(self, step: int, branch: int) -> bool:
+        """Whether the step is computed without touching what has built up."""
+        return False
+
+    def _checked(
+        self, streams: Sequence[Tensor | None], step: int, branch: int
+    ) -> tuple[list[Tensor], int, int]:
+        if isinstance(streams, Tensor):
+            raise TypeError("streams must be a tuple of tensors, got one tensor: pass (x,)")
+        return (
+            _streams.tensors("streams", streams, self._backend),
+            self._steps.checked("step", step),
+            _validate.integer("branch", branch, 0, self._last_branch),
+        )
+
+    def _signal(self, signal: Streams | None) -> list[Tensor]:
+        if not self._reads_signal:
+            return []
+        return _streams.tensors("signal", signal, self._backend)
+
+    def _begin(
+        self,
+        streams: Sequence[Tensor | None],
+        step: int,
+        branch: int,
+        signal: Streams | None,
+        model: object = None,
+    ) -> Call:
+        inputs, step, branch = self._checked(streams, step, branch)
+        signals = self._signal(signal)
+        self._steps.reach(step)
+
+        places = len(streams), _streams.places(streams), signals and _streams.places(signal)
+        form = places, [(x.shape, x.dtype, x.device) for x in (*inputs, *signals)]
+        state = self._branches.pop(branch, None)  # If the blocks raise, nothing stale is left.
+        if state is None or state.step != step - 1 or state.form != form:
+            state = Branch(step, form, model)
+        elif state.model != model:
+            state = Branch(step, form, model, state.drift)
+        state.step = step
+
+        skips = self._skips(state, branch, inputs, signals) and bool(state.residuals)
+        if skips:
+            kept = _streams.apply_residuals(state.residuals, inputs, self._backend)
+        else:
+            state.residuals = []  # Their memory is better spent on the blocks.
+            state.drift = state.drift if self._warms_up(step, branch) else Drift()
+            kept = _streams.snapshot(inputs, self._backend)
+        return Call(branch, state, _streams.placed(kept, streams), skips)
+
+    def _finish(self, call: Call, result: Any = None) -> tuple[Any, ...]:
+        """`result` is that of the blocks, if they ran."""
+        step, branch = call.state.step, call.branch
+        outputs = tuple(call.streams) if call.skips else self._store(call, result)
+        if not self._steps.is_last(step):
+            self._branches[branch] = call.state
+        last, skipped = self._history.get(branch, (step, ()))
+        skipped = skipped if step > last else ()
+        self._history[branch] = step, (*skipped, step) if call.skips else skipped
+        return outputs
+
+    def _store(self, call: Call, result: Any) -> tuple[Any, ...]:
+        outputs, inputs = _streams.pairs(
+            "the result of blocks", result, "streams", call.streams, self._backend
+        )
+        call.state.residuals = _streams.store_residuals(outputs, inputs, self._backend)
+        return _streams.placed(_streams.present(result), call.streams)
+
+
+class StackCache(StepCache):
+    """A cache that runs all of the blocks or none, on a schedule of `num_steps`."""
+
+    def __init__(self, num_steps: int, backend: Backend) -> None:
+        self._num_steps = _validate.integer("num_steps", num_steps, 1)
+        super().__init__(self._num_steps, backend)
 
     @property
     def num_steps(self) -> int:
@@ -72,64 +187,5 @@ class StepCache(ABC):
         """
         if not callable(blocks):
             raise TypeError(f"blocks must be callable, got {type(blocks).__name__}")
-        if isinstance(streams, Tensor):
-            raise TypeError("streams must be a tuple of tensors, got one tensor: pass (x,)")
-        inputs = _streams.tensors("streams", streams, self._backend)
-        step = _validate.integer("step", step, 0, self._num_steps - 1)
-        branch = _validate.integer("branch", branch, 0, self._last_branch)
-        signals = []
-        if self._needs_signal or (self._reads_signal and signal is not None):
-            signals = _streams.tensors("signal", signal, self._backend)
-
-        form = [None if x is None else (x.shape, x.dtype, x.device) for x in (*streams, *signals)]
-        state = self._branches.pop(branch, None)  # If the blocks raise, nothing stale is left.
-        if state is None or state.step != step - 1 or state.form != form:
-            state = Branch(step, form)
-        state.step = step
-
-        skips = self._skips(state, step, branch, signals) and bool(state.residuals)
-        if skips:
-            reused = iter(_streams.apply_residuals(state.residuals, inputs, self._backend))
-            outputs = tuple(None if x is None else next(reused) for x in streams)
-        else:
-            state.drift = Drift()
-            outputs = self._compute(state, branch, blocks, streams, inputs)
-
-        if step < self._num_steps - 1:
-            self._branches[branch] = state
-        last, skipped = self._history.get(branch, (step, ()))
-        skipped = skipped if step > last else ()
-        self._history[branch] = step, (*skipped, step) if skips else skipped
-        return outputs
-
-    def skipped_steps(self, branch: int = 0) -> list[int]:
-        """The steps that a branch skipped in its latest request."""
-        return list(self._history[branch][1]) if branch in self._history else []
-
-    def reset(self) -> None:
-        """Forget everything."""
-        self._end_request()
-        self._history.clear()
-
-    def _end_request(self) -> None:
-        self._branches.clear()
-
-    @abstractmethod
-    def _skips(self, state: Branch, step: int, branch: int, signal: list[Tensor]) -> bool:
-        """Asked on every call, even when the branch has no residual to reuse."""
-
-    def _compute(
-        self,
-        state: Branch,
-        branch: int,
-        blocks: Callable[..., Any],
-        streams: Sequence[Tensor | None],
-        inputs: list[Tensor],
-    ) -> tuple[Any, ...]:
-        state.residuals = []  # Their memory is better spent on the blocks.
-        inputs = _streams.snapshot(inputs, self._backend)
-        result = blocks(*streams)
-        outputs = _streams.tensors("the result of blocks", result, self._backend)
-        _streams.require_alike("the result of blocks", outputs, "streams", inputs)
-        state.residuals = _streams.store_residuals(outputs, inputs, self._backend)
-        return (result,) if isinstance(result, Tensor) else tuple(result)
+        call = self._begin(streams, step, branch, signal)
+        return self._finish(call, None if call.skips else blocks(*streams))

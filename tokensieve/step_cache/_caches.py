@@ -1,19 +1,19 @@
 """MagCache and TeaCache."""
 
-import math
+from dataclasses import replace
+from typing import Any, Self
 
 import torch.distributed as dist
 from torch import Tensor
 
 from tokensieve import _validate
 from tokensieve._ops import Backend
-from tokensieve.reference._dtypes import wide
-from tokensieve.reference.step_cache import MagRule, TeaRule, resampled
-from tokensieve.step_cache import _settings, _streams
-from tokensieve.step_cache._base import Branch, StepCache
+from tokensieve.reference.step_cache import MagRule, TeaRule, nearest_rows, resampled
+from tokensieve.step_cache import _presets, _settings, _streams
+from tokensieve.step_cache._base import Branch, StackCache
 
 
-class MagCache(StepCache):
+class MagCache(StackCache):
     """Skips steps on which, by a calibrated table, the residual's magnitude barely changes.
 
     The schedule does not depend on the data, so there is no sync, and all ranks agree.
@@ -35,6 +35,9 @@ class MagCache(StepCache):
         [1, 2]
     """
 
+    _follows_pipeline = False
+    """Whether a pipeline may say at which step its second expert starts."""
+
     def __init__(
         self,
         ratios: _settings.Ratios,
@@ -52,11 +55,58 @@ class MagCache(StepCache):
         if len(table[0]) > 1:
             self._last_branch = len(table[0]) - 1
 
-    def _skips(self, state: Branch, step: int, branch: int, signal: list[Tensor]) -> bool:
-        return self._rule.skips(state.drift, step, branch)
+    @classmethod
+    def for_model(
+        cls,
+        model: str,
+        *,
+        num_steps: int,
+        variant: str | None = None,
+        switch_step: int | None = None,
+        **settings: Any,
+    ) -> Self:
+        """The table that MagCache's authors publish for a checkpoint, with their settings and rule.
+
+        Args:
+            model: Such as `"Wan2.1-T2V-14B"`. An unknown name lists the known ones.
+            num_steps: The steps of a request.
+            variant: Where a model has several tables. By default it is the first.
+            switch_step: For Wan 2.2's two experts, the second one's first step. By default it is
+                that of the pipeline given to `enable_step_cache`, or else that of the table.
+            settings: Arguments of the constructor, in place of the authors'.
+
+        Example:
+            >>> cache = MagCache.for_model("FLUX.1-dev", num_steps=28, threshold=0.1)
+        """
+        preset = _presets.find("MagCache", model, variant)
+        cache = cls(**{**preset.arguments, **settings}, num_steps=num_steps)
+        rule = dict(preset.rule)
+        rows = nearest_rows(len(preset.arguments["ratios"]), cache.num_steps)
+        never, switch_row = rule.pop("never_skip_rows", ()), rule.pop("switch_row", None)
+        rule["never_skip"] = frozenset(step for step, row in enumerate(rows) if row in never)
+        if switch_step is not None:
+            if switch_row is None:
+                raise ValueError(f"switch_step is for two experts, and {model} has one")
+            rule["switch_step"] = _validate.integer("switch_step", switch_step, 0, cache.num_steps)
+        elif switch_row is not None:
+            rule["switch_step"] = sum(row < switch_row for row in rows)
+            cache._follows_pipeline = True
+        cache._preset, cache._rule = preset, replace(cache._rule, **rule)
+        return cache
+
+    def _switch_at(self, step: int) -> None:
+        self._rule = replace(self._rule, switch_step=step)
+
+    def _warms_up(self, step: int, branch: int) -> bool:
+        return self._rule.retains(step, branch)
+
+    def _skips(
+        self, state: Branch, branch: int, inputs: list[Tensor], signal: list[Tensor]
+    ) -> bool:
+        return self._rule.skips(state.drift, state.step, branch)
 
 
-class TeaCache(StepCache):
+class TeaCache(StackCache):
     """Skips steps on which `run`'s `signal` barely changes. Each decision is one host sync.
 
     The first and last steps are computed, and so is one whose signal is, or was, zero or NaN.
@@ -79,7 +129,7 @@ class TeaCache(StepCache):
         [1, 2]
     """
 
-    _reads_signal = _needs_signal = True
+    _reads_signal = True
 
     def __init__(
         self,
@@ -96,21 +146,36 @@ class TeaCache(StepCache):
         self._rule = TeaRule(_settings.polynomial(coefficients), self._num_steps, *limits)
         self._group = _settings.group(group)
 
-    def _skips(self, state: Branch, step: int, branch: int, signal: list[Tensor]) -> bool:
+    @classmethod
+    def for_model(
+        cls, model: str, *, num_steps: int, variant: str | None = None, **settings: Any
+    ) -> Self:
+        """The polynomial that TeaCache's authors publish, with their threshold and warm-up.
+
+        The arguments are as for `MagCache.for_model`.
+
+        Example:
+            >>> cache = TeaCache.for_model("Wan2.1-T2V-14B", num_steps=50, variant="use_ret_steps")
+        """
+        preset = _presets.find("TeaCache", model, variant)
+        cache = cls(**{**preset.arguments, **settings}, num_steps=num_steps)
+        cache._preset, cache._rule = preset, replace(cache._rule, **preset.rule)
+        return cache
+
+    def _skips(
+        self, state: Branch, branch: int, inputs: list[Tensor], signal: list[Tensor]
+    ) -> bool:
         sums = advance_signal(state, signal, self._backend)
         if self._group is not None:
             dist.all_reduce(sums, group=self._group)
-        return self._rule.skips(state.drift, step, sums.tolist())
+        return self._rule.skips(state.drift, state.step, sums.tolist())
 
 
 def advance_signal(state: Branch, signal: list[Tensor], backend: str) -> Tensor:
-    """Remember `signal`, and return its `l1_sums` against the last one.
-
-    With no last one they are NaN, which an all-reduce spreads: if one rank must compute, all do.
-    """
+    """Remember `signal`, and return its `l1_sums` against the last one."""
     if state.signal:
         result: tuple[Tensor, list[Tensor]] = _streams.l1_sums(signal, state.signal, True, backend)
         sums, state.signal = result
         return sums
     state.signal = _streams.snapshot(signal, backend)
-    return signal[0].new_full((3,), math.nan, dtype=wide(*signal))
+    return _streams.unknown_sums(signal)

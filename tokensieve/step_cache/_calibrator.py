@@ -1,6 +1,5 @@
 """Measure a model for MagCache and TeaCache."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from tokensieve import _validate
 from tokensieve._ops import Backend
 from tokensieve.reference._dtypes import wide
 from tokensieve.step_cache import _settings, _streams
-from tokensieve.step_cache._base import Branch, StepCache
+from tokensieve.step_cache._base import Branch, Call, StackCache
 from tokensieve.step_cache._caches import advance_signal
 from tokensieve.step_cache._calibration import Calibration
+from tokensieve.step_cache._streams import Streams
 
 
-class Calibrator(StepCache):
+class Calibrator(StackCache):
     """A cache that never skips. Run a few requests through it, and ask for the `result`.
 
     TeaCache's polynomial is fitted only if `run` is given a `signal`.
@@ -42,7 +42,8 @@ class Calibrator(StepCache):
     ) -> None:
         super().__init__(num_steps, backend)
         self._group = _settings.group(group)
-        self._signal_sums: Tensor | None = None
+        self._pending: tuple[list[Tensor], Tensor | None] = [], None
+        """While the blocks run: the last step's residuals, and the signal's sums."""
         self._places: list[tuple[int, int]] = []
         self._fractions: list[Tensor] = []
         """For each (step, branch) in `_places`, `[3, 2]` numerators and denominators: of the
@@ -69,20 +70,20 @@ class Calibrator(StepCache):
         self._places.clear()
         self._fractions.clear()
 
-    def _skips(self, state: Branch, step: int, branch: int, signal: list[Tensor]) -> bool:
-        self._signal_sums = advance_signal(state, signal, self._backend) if signal else None
+    def _signal(self, signal: Streams | None) -> list[Tensor]:
+        return [] if signal is None else super()._signal(signal)
+
+    def _skips(
+        self, state: Branch, branch: int, inputs: list[Tensor], signal: list[Tensor]
+    ) -> bool:
+        sums = advance_signal(state, signal, self._backend) if signal else None
+        self._pending = state.residuals, sums
         return False
 
-    def _compute(
-        self,
-        state: Branch,
-        branch: int,
-        blocks: Callable[..., Any],
-        streams: Sequence[Tensor | None],
-        inputs: list[Tensor],
-    ) -> tuple[Any, ...]:
-        previous, signal = state.residuals, self._signal_sums
-        outputs = super()._compute(state, branch, blocks, streams, inputs)
+    def _store(self, call: Call, result: Any) -> tuple[Any, ...]:
+        (previous, signal), self._pending = self._pending, ([], None)
+        outputs = super()._store(call, result)
+        state, inputs = call.state, _streams.present(call.streams)
         # Every call adds a row, so that the ranks' rows line up. NaN marks one with no last step.
         fractions = inputs[0].new_full((3, 2), 0 if previous else torch.nan, dtype=wide(*inputs))
         if tokens := sum(x.numel() // x.shape[-1] for x in previous):  # A shard may be empty.
@@ -91,26 +92,29 @@ class Calibrator(StepCache):
             fractions[0, 0], fractions[0, 1], fractions[1] = ratio * tokens, tokens, change[:2]
         if signal is not None:
             fractions[2] = signal[:2]
-        self._places.append((state.step, branch))
+        self._places.append((state.step, call.branch))
         self._fractions.append(fractions)
         return outputs
 
     def _table(self, ratios: NDArray[Any], known: NDArray[Any]) -> tuple[tuple[float, ...], ...]:
+        """A cache computes wherever nothing could be measured, so any stand-in there is harmless.
+
+        The other branches' mean also serves a later request with guidance on more steps.
+        """
         places = np.array(self._places)
-        table = np.ones((self._num_steps, places[:, 1].max() + 1))
+        steps, branches = set(places[:, 0]), set(places[:, 1])
+        table = np.ones((self._num_steps, max(branches) + 1))
         for step, branch in list(np.ndindex(table.shape))[table.shape[1] :]:
-            measured = ratios[(places[known] == (step, branch)).all(1)]
-            if not measured.size or not 0 < measured.mean() < np.inf:
-                fault = (
-                    "a token's residual is zero or not finite"
-                    if measured.size
-                    else "it has not run"
-                )
+            at_step, own = (places[known] == (step, branch)).T
+            measured = ratios[at_step & own if (at_step & own).any() else at_step]
+            table[step, branch] = measured.mean() if measured.size else 1
+            has_run = branch in branches and {step - 1, step} <= steps
+            if not has_run or not 0 < table[step, branch] < np.inf:
+                fault = "a token's residual is zero or not finite" if has_run else "it has not run"
                 raise ValueError(
                     f"branch {branch} has no ratio at step {step} of {self._num_steps}: "
                     f"{fault} at that step or the one before"
                 )
-            table[step, branch] = measured.mean()
         return _settings.table(table)
 
 

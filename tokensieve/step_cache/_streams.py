@@ -1,7 +1,8 @@
 """The ops on streams: two public distances, and the passes that the caches make."""
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from tokensieve import _ops, _validate
 from tokensieve._ops import Backend
 from tokensieve.reference import step_cache as reference
 from tokensieve.reference._dtypes import wide
+from tokensieve.reference.fast import step_cache as fast
 
 if TYPE_CHECKING:
     import tokensieve.kernels.step_cache as kernels
@@ -34,7 +36,8 @@ def relative_l1(current: Streams, previous: Streams, *, backend: Backend = "auto
         >>> relative_l1((video, audio + 1), (video, audio))
         tensor(0.2500)
     """
-    distance: Tensor = _relative_l1(*_pairs(current, previous, backend), backend)
+    before, now = pairs("previous", previous, "current", current, backend)
+    distance: Tensor = _relative_l1(now, before, backend)
     return distance
 
 
@@ -56,24 +59,25 @@ def magnitude_ratio(current: Streams, previous: Streams, *, backend: Backend = "
         >>> magnitude_ratio((video, audio * 5), (video, audio))
         tensor(2.)
     """
-    ratio: Tensor = _magnitude_ratio(*_pairs(current, previous, backend), backend)
+    before, now = pairs("previous", previous, "current", current, backend)
+    ratio: Tensor = _magnitude_ratio(now, before, backend)
     return ratio
 
 
 def tensors(name: str, streams: Streams | None, backend: str) -> list[Tensor]:
     """The streams that are not None, checked and detached."""
-    entries = [streams] if isinstance(streams, Tensor) else streams
+    entries = _entries(streams)
     if not isinstance(entries, tuple | list):
         raise TypeError(f"{name} must be a tensor or a tuple of them, got {type(streams).__name__}")
-    present = {f"{name}[{i}]": stream for i, stream in enumerate(entries) if stream is not None}
-    if not present:
+    labelled = {f"{name}[{i}]": stream for i, stream in enumerate(entries) if stream is not None}
+    if not labelled:
         raise ValueError(f"{name} must hold at least one tensor, got {streams!r}")
-    for label, stream in present.items():
+    for label, stream in labelled.items():
         _validate.floats(label, stream, "[..., D]", backend)
-        _validate.on_device(label, stream, next(iter(present.values())).device)
+        _validate.on_device(label, stream, next(iter(labelled.values())).device)
         if stream.shape[-1] == 0:
             raise ValueError(f"{label} must have at least 1 channel, got {list(stream.shape)}")
-    return [_ops.detached(stream) for stream in present.values()]
+    return [_ops.detached(stream) for stream in labelled.values()]
 
 
 def require_alike(name: str, streams: list[Tensor], model_name: str, model: list[Tensor]) -> None:
@@ -83,10 +87,41 @@ def require_alike(name: str, streams: list[Tensor], model_name: str, model: list
     _validate.on_device(name, streams[0], model[0].device)
 
 
-def _pairs(current: Streams, previous: Streams, backend: str) -> tuple[list[Tensor], list[Tensor]]:
-    now, before = tensors("current", current, backend), tensors("previous", previous, backend)
-    require_alike("previous", before, "current", now)
-    return now, before
+def pairs(
+    name: str, streams: Streams, model_name: str, model: Streams, backend: str
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The `tensors` of both, which must match stream by stream."""
+    expected, found = tensors(model_name, model, backend), tensors(name, streams, backend)
+    require_alike(name, found, model_name, expected)
+    if places(streams) != places(model):
+        raise ValueError(
+            f"{name} must have its tensors at the places of {model_name}, {places(model)}, "
+            f"got {places(streams)}"
+        )
+    return found, expected
+
+
+def places(streams: Streams | None) -> list[int]:
+    return [i for i, stream in enumerate(_entries(streams)) if stream is not None]
+
+
+def present(streams: Streams) -> list[Tensor]:
+    return [stream for stream in _entries(streams) if stream is not None]
+
+
+def placed(streams: list[Tensor], model: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """`streams`, with None wherever `model` has it."""
+    remaining = iter(streams)
+    return tuple(None if x is None else next(remaining) for x in model)
+
+
+def unknown_sums(streams: list[Tensor]) -> Tensor:
+    """For a step with nothing to compare. An all-reduce spreads NaN, so all ranks then compute."""
+    return streams[0].new_full((3,), math.nan, dtype=wide(*streams))
+
+
+def _entries(streams: Streams | None) -> Any:
+    return [streams] if isinstance(streams, Tensor) else streams
 
 
 def _empty_distance(current: list[Tensor], previous: list[Tensor], backend: str) -> Tensor:
@@ -100,6 +135,12 @@ def _empty_sums(
     return sums, _like_first(current) if copy else []
 
 
+def _empty_residual_sums(
+    outputs: list[Tensor], inputs: list[Tensor], previous: list[Tensor], backend: str
+) -> tuple[Tensor, list[Tensor]]:
+    return _empty_sums(outputs, previous, True, backend)
+
+
 def _like_first(streams: list[Tensor], *rest: object) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in streams]
 
@@ -111,6 +152,7 @@ _relative_l1 = _ops.define(
     fake=_empty_distance,
     reference=reference.relative_l1,
     triton=kernels.relative_l1,
+    fast=fast.relative_l1,
 )
 _magnitude_ratio = _ops.define(
     f"step_cache_magnitude_ratio({_PAIRS}, str backend) -> Tensor",
@@ -123,6 +165,15 @@ l1_sums = _ops.define(
     fake=_empty_sums,
     reference=reference.l1_sums,
     triton=kernels.l1_sums,
+    fast=fast.l1_sums,
+)
+residual_sums = _ops.define(
+    "step_cache_residual_sums(Tensor[] outputs, Tensor[] inputs, Tensor[] previous, str backend)"
+    " -> (Tensor, Tensor[])",
+    fake=_empty_residual_sums,
+    reference=reference.residual_sums,
+    triton=kernels.residual_sums,
+    fast=fast.residual_sums,
 )
 snapshot = _ops.define(
     "step_cache_snapshot(Tensor[] streams, str backend) -> Tensor[]",

@@ -7,6 +7,7 @@ from torch import Tensor
 from tokensieve import _validate
 from tokensieve.reference.step_cache import Drift, MagRule, VllmOmniRule, resampled
 from tokensieve.step_cache import _settings
+from tokensieve.step_cache._steps import Steps
 
 
 class VelocityCache:
@@ -45,11 +46,12 @@ class VelocityCache:
         retention_ratio: float = 0.1,
         rule: Literal["magcache", "vllm-omni"] = "magcache",
     ) -> None:
-        self._num_steps = _validate.integer("num_steps", num_steps, 1)
+        num_steps = _validate.integer("num_steps", num_steps, 1)
+        self._steps = Steps(num_steps)
         table, limits = _settings.table(ratios), _settings.limits(threshold, max_skip_steps)
         retention_ratio = _validate.fraction("retention_ratio", retention_ratio, closed=True)
         if rule == "magcache":
-            self._rule = MagRule(resampled(table, self._num_steps), *limits, retention_ratio)
+            self._rule = MagRule(resampled(table, num_steps), *limits, retention_ratio)
         elif rule == "vllm-omni":
             self._rule = VllmOmniRule(table, *limits, retention_ratio)
         else:
@@ -58,9 +60,10 @@ class VelocityCache:
 
     def should_skip(self, step_index: int) -> bool:
         """Ask once for each step. If not, compute the velocity and `store` it."""
-        step = _validate.integer("step_index", step_index, 0, self._num_steps - 1)
+        step = self._steps.checked("step_index", step_index)
+        self._steps.reach(step)
         if step == 0 or step != self._step + 1:
-            self.reset()
+            self._start_request()
         self._step = step
         if self.last_cond is not None and self._rule.skips(self._drift, step, 0):
             self._skipped.append(step)
@@ -83,6 +86,10 @@ class VelocityCache:
 
     def reset(self) -> None:
         """Forget everything."""
+        self._steps.forget()
+        self._start_request()
+
+    def _start_request(self) -> None:
         self.last_cond = self.last_uncond = None
         self._step = -1
         self._drift = Drift()

@@ -42,6 +42,10 @@ class Pass(NamedTuple):
     """Reads and writes of one list."""
     sums: Callable[[Streams, Streams], Any] | None = None
     """The reference less its copy, for the oracle."""
+    compared: Callable[[Streams, Streams], tuple[Streams, Streams]] = lambda a, b: (a, b)
+    """The two lists that its sums are of."""
+    lists: int = 2
+    """With three, the second argument is the other two, end to end."""
 
 
 def _eager_l1(a: Streams, b: Streams) -> Any:
@@ -52,6 +56,21 @@ def _eager_l1(a: Streams, b: Streams) -> Any:
 def _eager_ratio(a: Streams, b: Streams) -> Tensor:
     ratios = [(x.norm(dim=-1) / y.norm(dim=-1)).flatten() for x, y in zip(a, b, strict=True)]
     return torch.cat(ratios).mean()
+
+
+def _three(a: Streams, b: Streams) -> tuple[Streams, Streams, Streams]:
+    """A first block's outputs and inputs, and its earlier residuals."""
+    return a, b[: len(a)], b[-len(a) :]
+
+
+def _first_block_residuals(a: Streams, b: Streams) -> tuple[Streams, Streams]:
+    outputs, inputs, earlier = _three(a, b)
+    return reference.store_residuals(outputs, inputs), earlier
+
+
+def _eager_first_block(a: Streams, b: Streams) -> Any:
+    residuals, earlier = _first_block_residuals(a, b)
+    return _eager_l1(residuals, earlier), residuals
 
 
 PASSES = {
@@ -92,7 +111,22 @@ PASSES = {
         lambda a, b: list(map(torch.add, a, b)),
         moves=3,
     ),
+    "first block's residuals and L1 sums": Pass(
+        lambda a, b, backend: _streams.residual_sums(*_three(a, b), backend),
+        lambda a, b: reference.residual_sums(*_three(a, b)),
+        _eager_first_block,
+        moves=4,
+        sums=lambda a, b: reference.l1_sums(a, b, False),
+        compared=_first_block_residuals,
+        lists=3,
+    ),
 }
+
+
+def arguments(name: str, a: Streams, b: Streams) -> tuple[Streams, Streams]:
+    """A pass's two, from the streams of two steps."""
+    earlier = [(x * 0.1).contiguous() for x in b] if PASSES[name].lists == 3 else []
+    return a, [*b, *earlier]
 
 
 def verify_pass(name: str, a: Streams, b: Streams, backend: Backend) -> float:
@@ -106,14 +140,14 @@ def verify_pass(name: str, a: Streams, b: Streams, backend: Backend) -> float:
         require_equal(f"{name}, stream {index}", *pair)
     if sums:
         # In pieces, which pool to the same sums, so that its temporaries are small.
-        wide = ([y.double() for x in side for y in _pieces(x)] for side in (a, b))
+        wide = ([y.double() for x in side for y in _pieces(x)] for side in each.compared(a, b))
         (oracle,), _ = _parts((each.sums or each.reference)(*wide))
         error = require_close(name, sums[0], plain[0], oracle) / (float(oracle.max()) or 1)
     return error
 
 
 def verify(a: Streams, b: Streams, backend: Backend) -> str:
-    error = max(verify_pass(name, a, b, backend) for name in PASSES)
+    error = max(verify_pass(name, *arguments(name, a, b), backend) for name in PASSES)
     return f"residuals exact, distances within a relative {error:.1e}"
 
 
@@ -179,7 +213,7 @@ def _golden_schedules(device: torch.device, backend: Backend) -> str:
 
 def _every_pass(video: Tensor, backend: Backend) -> list[Tensor]:
     a, b = [video, video[:, :9] * 2], [video.flip(1), video[:, 9:18]]
-    results = (_parts(each.ours(a, b, backend)) for each in PASSES.values())
+    results = (_parts(PASSES[name].ours(*arguments(name, a, b), backend)) for name in PASSES)
     return [tensor for sums, tensors in results for tensor in (*sums, *tensors)]
 
 
@@ -202,12 +236,17 @@ def _over_two_billion_elements(device: torch.device, backend: Backend) -> str:
     return "the last token counts"
 
 
-def _halves(tensors: Streams) -> tuple[Streams, Streams]:
-    return tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
+def _flat(name: str, a: Streams, b: Streams) -> tuple[Any, ...]:
+    return name, *(x for side in arguments(name, a, b) for x in side)
+
+
+def _split(name: str, tensors: Streams) -> tuple[Streams, Streams]:
+    count = len(tensors) // PASSES[name].lists
+    return tensors[:count], tensors[count:]
 
 
 def _verify(name: str, *tensors: Tensor, backend: Backend) -> str:
-    return f"within a relative {verify_pass(name, *_halves(tensors), backend):.1e}"
+    return f"within a relative {verify_pass(name, *_split(name, tensors), backend):.1e}"
 
 
 def _workload(
@@ -217,11 +256,10 @@ def _workload(
     sizes = " + ".join("×".join(map(str, shape[1:])) for shape in shapes)
     return Workload(
         name=f"{name}, {sizes} {dtype_name(dtype)}",
-        make=lambda device: (
-            name,
-            *(x.to(dtype) for side in neighbours(shapes, device) for x in side),
+        make=lambda device: _flat(
+            name, *([x.to(dtype) for x in side] for side in neighbours(shapes, device))
         ),
-        input_bytes=2 * size,
+        input_bytes=PASSES[name].lists * size,
         floor_bytes=PASSES[name].moves * size,
         goals=goals,
         on_cpu=not goals,
@@ -242,7 +280,7 @@ def _given(current: Tensor | Streams, previous: Tensor | Streams | None = None) 
     if len(a) != len(b):
         raise ValueError(f"previous must have {len(a)} streams, as current has, got {len(b)}")
     shapes = [(1, math.prod(x.shape[:-1]), x.shape[-1]) for x in a]
-    return [_workload(name, shapes, dtype=a[0].dtype).on(name, *a, *b) for name in PASSES]
+    return [_workload(name, shapes, dtype=a[0].dtype).on(*_flat(name, a, b)) for name in PASSES]
 
 
 _BANDWIDTH = Goal("Hopper", "graph", FLOOR, 0.85)
@@ -269,12 +307,12 @@ SUITE = Suite(
             for name in PASSES
         ),
     ],
-    op=lambda name, *tensors, backend="auto": PASSES[name].ours(*_halves(tensors), backend),
+    op=lambda name, *tensors, backend="auto": PASSES[name].ours(*_split(name, tensors), backend),
     verify=_verify,
-    reference=lambda name, *tensors: PASSES[name].reference(*_halves(tensors)),
+    reference=lambda name, *tensors: PASSES[name].reference(*_split(name, tensors)),
     original=lambda: (
         "plain tensor ops in the streams' dtype",
-        lambda name, *tensors: PASSES[name].original(*_halves(tensors)),
+        lambda name, *tensors: PASSES[name].original(*_split(name, tensors)),
     ),
     scaled=lambda x: _workload("relative_l1", [(1, round(47_616 * x), 4096), KANDINSKY6_PRO[1]]),
     shaped=lambda s, dtype: [_workload(name, [(1, *s)], dtype=dtype) for name in PASSES],
