@@ -1,16 +1,26 @@
 """Step caches on diffusers' real Kandinsky classes, tiny and with random weights."""
 
 import copy
+import pickle
+from itertools import pairwise
 
 import diffusers
 import pytest
 import torch
 
 from tests.helpers import assert_same, python
+from tests.integrations.families import signals_of, watch
 from tests.integrations.kandinsky import STEPS, TINY, generate, pipeline_of, tiny6
 from tokensieve.integrations.diffusers import disable_step_cache, enable_step_cache
 from tokensieve.perf.data import seeded_normal
-from tokensieve.step_cache import KANDINSKY6_PRO_RATIOS, Calibration, Calibrator, MagCache, TeaCache
+from tokensieve.step_cache import (
+    KANDINSKY6_PRO_RATIOS,
+    Calibration,
+    Calibrator,
+    FirstBlockCache,
+    MagCache,
+    TeaCache,
+)
 
 
 @pytest.fixture
@@ -45,16 +55,6 @@ def denoise5(model, times, names=(None, None), seed=0):
         cond, *uncond = (velocity(n, *p, time) for n, p in zip(names, prompts, strict=True))
         latents -= 0.1 * (cond + 2 * sum(cond - x for x in uncond))
     return latents
-
-
-def watch(module, pre=False):
-    """A list that gains an entry for each call: its arguments, or its result."""
-    calls = []
-    if pre:
-        module.register_forward_pre_hook(lambda _, arguments: calls.append(arguments))
-    else:
-        module.register_forward_hook(lambda _, arguments, result: calls.append(result))
-    return calls
 
 
 def magcache(**options):
@@ -114,20 +114,57 @@ def test_threshold_0_and_turning_it_off_are_bit_identical_to_no_cache(k6, option
         assert_same(generate(k6, **options), plain)
 
 
-def test_the_signal_is_what_the_first_self_attention_gets(k5, k6, monkeypatch):
-    signals, cache = [], TeaCache([1], num_steps=STEPS, threshold=0)
-    monkeypatch.setattr(cache, "_skips", lambda *arguments: bool(signals.append(arguments[-1])))
+@pytest.mark.parametrize("options", [{}, {"sample_audio": False}])
+def test_the_signal_is_what_the_first_self_attention_gets(k5, k6, options):
     first = k6.visual_transformer_blocks[0]
+    parts6 = [first.video_dec_block, first.audio_dec_block][: 2 - len(options)]
     for model, parts, run in [
-        (k6, [first.video_dec_block, first.audio_dec_block], lambda: generate(k6)),
+        (k6, parts6, lambda: generate(k6, steps=1, **options)),
         (k5, [k5.visual_transformer_blocks[0]], lambda: denoise5(k5, torch.tensor([900.0]))),
     ]:
-        enable_step_cache(model, cache)
-        seen = [watch(part.self_attention, pre=True) for part in parts]
+        enable_step_cache(model, cache := TeaCache([1], num_steps=1))
+        signals, attended = signals_of(cache), watch(parts[0].self_attention)
         run()
-        assert_same(signals[-1], [calls[-1][0] for calls in seen])
+        assert len(attended) == 2  # Once for each branch, and not for the signal.
+        seen = [watch(part.self_attention, pre=True) for part in parts]
+        run()  # With such hooks, the signal is read in the other way.
+        for signal in (signals[1], signals[3]):
+            assert_same(signal, [calls[-1][0] for calls in seen])
 
 
+def test_first_block_cache_on_both_kandinskys(k5, k6):
+    times = torch.linspace(1000, 100, 4)
+    for model, run in [(k5, lambda: [denoise5(k5, times)]), (k6, lambda: generate(k6, steps=4))]:
+        plain = run()
+        enable_step_cache(model, FirstBlockCache(threshold=0))
+        assert_same(run(), plain)
+        enable_step_cache(model, cache := FirstBlockCache(threshold=99, max_skip_steps=1))
+        calls = [watch(block) for block in model.visual_transformer_blocks]
+        for ours, exact in zip(run(), plain, strict=True):
+            assert 0 < (ours - exact).norm() < 0.5 * exact.norm()
+        assert (list(map(len, calls)), cache.skipped_steps(1)) == ([8, 4, 4], [1, 3])
+
+
+def test_calibration_with_guidance_on_for_only_some_steps(k6):
+    def guide(pipeline, step, timestep, tensors):
+        pipeline._guidance_scale = 5.0 if 1 <= step <= 6 else 1.0
+        starts.append(len(after))
+        return {}
+
+    blocks, starts = k6.visual_transformer_blocks, [0]
+    before, after = watch(blocks[0], pre=True), watch(blocks[-1])
+    enable_step_cache(k6, calibrator := Calibrator(num_steps=STEPS))
+    generate(k6, guidance_scale=1.0, callback_on_step_end=guide)
+    norms = [
+        torch.cat([(after[call][i] - before[call][i]).norm(dim=-1).flatten() for i in (0, 1)])
+        for call in starts[:-1]
+    ]
+    cond, uncond = zip(*calibrator.result().ratios, strict=True)
+    assert cond[1:] == pytest.approx([float((b / a).mean()) for a, b in pairwise(norms)], rel=1e-5)
+    assert [step for step in range(STEPS) if cond[step] != uncond[step]] == [3, 4, 5, 6, 7]
+
+
+@pytest.mark.filterwarnings("ignore:a request ran")
 @pytest.mark.parametrize("last_step", [0, 3])
 def test_a_request_after_one_that_was_cut_short(k6, last_step):
     def stop(pipeline, step, timestep, tensors):
@@ -183,6 +220,34 @@ def test_steps_that_share_a_16_bit_timestep(k5, names):
         )
 
 
+@pytest.mark.filterwarnings("ignore:a request ran 2")
+@pytest.mark.parametrize("names", [(None,), (None, None), ("cond", "uncond")])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
+def test_first_steps_that_share_a_rounded_timestep(k5, names, dtype):
+    times = torch.tensor([1000, 1000, 1000, 996, 996, 900]).to(dtype)
+    enable_step_cache(k5, cache := TeaCache([1], num_steps=6, threshold=99))
+    denoise5(k5, times[:2], names, seed=3)  # Abandoned, while its timestep is still the first.
+    for _ in range(2):
+        denoise5(k5, times, names)
+        assert cache.skipped_steps(len(names) - 1) == [1, 2, 3, 4]
+
+
+@torch.no_grad()
+def test_one_cache_on_two_transformers_keeps_their_residuals_apart(k6):
+    second = tiny6()
+    for weight in second.visual_transformer_blocks.parameters():
+        weight.mul_(2)
+    inputs = [torch.ones(shape) for shape in [(1, 2, 4, 4, 4), (1, 5, 8), (1, 8), (1,)]]
+    right, cache = second(*inputs).sample, MagCache([1.0], num_steps=3, retention_ratio=0)
+    for model in (k6, second):
+        enable_step_cache(model, cache)
+    for step, model in enumerate([k6, second, second]):
+        with model.cache_context("cond", step_index=step):
+            result = model(*inputs).sample
+    torch.testing.assert_close(result, right)
+    assert cache.skipped_steps() == [2]
+
+
 @pytest.mark.parametrize("offload_first", [True, False])
 def test_offloading_neither_drops_the_cache_nor_brings_it_back(k6, offload_first):
     pipeline, calls = pipeline_of(k6), watch(k6.visual_transformer_blocks[0])
@@ -210,8 +275,8 @@ def test_a_call_that_fails_ends_its_request(k5, stack, fault):
     denoise5(k5, times[:1], [None])
     with getattr(k5, stack)[0].register_forward_pre_hook(fail), pytest.raises(fault):
         denoise5(k5, times)
-    assert_same([denoise5(k5, times)], [expected])
     assert isinstance(k5.visual_transformer_blocks, torch.nn.ModuleList)
+    assert_same([denoise5(k5, times)], [expected])
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -232,9 +297,11 @@ def test_a_solver_that_repeats_a_timestep_is_asked_for_the_step(k5, names):
         denoise5(k5, torch.tensor([1000.0, 900, 900, 800]), names)
 
 
-def test_a_copy_of_the_model_runs_its_own_blocks(k5):
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_the_model_runs_its_own_blocks(k5, duplicate):
     enable_step_cache(k5, cache := magcache())
-    twin = copy.deepcopy(k5)
+    denoise5(k5, torch.tensor([1000.0]), ("cond", "uncond"), seed=3)
+    twin = duplicate(k5)
     calls = watch(twin.visual_transformer_blocks[0])
     denoise5(twin, torch.linspace(1000, 100, STEPS), ("cond", "uncond"))
     assert (len(calls), cache.skipped_steps()) == (10, [])

@@ -1,0 +1,86 @@
+"""TeaCache's signal, taken from the model's own forward pass, so that no formula is repeated."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from tokensieve.integrations.diffusers._families import Family
+
+Streams = dict[str, Any]
+"""By name. An absent one is None."""
+Run = Callable[[Callable[..., Any], Streams], Any]
+"""Calls a block with these streams, and the other arguments that the model gave."""
+
+
+class _Reached(Exception):
+    """Leaves a block as soon as its signal is known."""
+
+
+def can_stop_early(block: nn.Module, family: Family) -> bool:
+    """Whether nothing comes between a caller and the code that leads to the block's attention.
+
+    Offloading and FSDP bring a block's weights from a hook or a wrapper, and take them away after.
+    Such a block must be entered by its front door, and run to its end.
+    """
+    for path in family.attention:
+        modules: list[Any] = [block]
+        for name in path.split("."):
+            modules.append(modules[-1]._modules.get(name))
+            if modules[-1] is None:  # A wrapper passes the name on.
+                return False
+        for module in modules:
+            wrapped = getattr(module.forward, "__func__", None) is not type(module).forward
+            if wrapped or module._forward_pre_hooks:
+                return False
+    return True
+
+
+def probe(block: nn.Module, family: Family, run: Run, streams: Streams) -> list[Tensor]:
+    """The attention's inputs, from a block that runs only as far as there."""
+    trials, count = [streams], len(family.attention)
+    if family._takes_streams_alone:  # Or the first attention would run on the way to the second.
+        absent = dict.fromkeys(streams)
+        trials, count = [absent | {name: x} for name, x in streams.items() if x is not None], 1
+    signal = []
+    for trial in trials:
+        with tapped(block, family.attention, count) as seen, suppress(_Reached):
+            run(block.forward, trial)
+        signal += seen
+    return signal
+
+
+@contextmanager
+def tapped(block: nn.Module, paths: Sequence[str], stop_at: int = 0) -> Iterator[list[Tensor]]:
+    """Gathers the first input of these submodules, and leaves the block at input `stop_at`.
+
+    It replaces their `forward`: compiled code notices that, and would miss a new hook.
+    """
+    seen: list[Tensor] = []
+    modules = {module: vars(module).get("forward") for module in map(block.get_submodule, paths)}
+    try:
+        for module in modules:
+            module.forward = _Tap(module.forward, seen, stop_at).forward
+        yield seen
+    finally:
+        for module, own in modules.items():
+            vars(module).pop("forward", None)
+            if own is not None:
+                module.forward = own
+
+
+@dataclass
+class _Tap:
+    """An object and no partial, whose arguments would each time recompile the block."""
+
+    inner: Callable[..., Any]
+    seen: list[Tensor]
+    stop_at: int
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.seen.append(args[0] if args else next(iter(kwargs.values())))
+        if len(self.seen) == self.stop_at:
+            raise _Reached
+        return self.inner(*args, **kwargs)
