@@ -283,6 +283,27 @@ def test_a_timestep_for_each_token_and_no_context():
 
 
 @pytest.mark.filterwarnings("error:a request ran")
+@pytest.mark.parametrize(
+    ("name", "kind", "options", "branch"),
+    [
+        ("ltx", "LTXImageToVideoPipeline", {"height": 64, "latents": randn(1, 8, 4)}, 0),
+        (
+            "flux",
+            "FluxImg2ImgPipeline",
+            {"image": torch.ones(1, 3, 32, 32), "latents": randn(1, 4, 8), "steps": 2 * STEPS},
+            1,
+        ),
+    ],
+    ids=["a timestep for each token", "no context, and half of the steps"],
+)
+def test_pipelines_that_start_from_an_image(name, kind, options, branch):
+    host = Host(name, kind=getattr(diffusers, kind))
+    enable_step_cache(host.pipeline, cache := CACHES["tea"]())
+    host(**options, **({"strength": 0.5} if name == "flux" else {}))
+    assert cache.skipped_steps(branch) == SKIPPED["tea"]
+
+
+@pytest.mark.filterwarnings("error:a request ran")
 def test_a_bfloat16_schedule_whose_first_timesteps_are_equal():
     host = Host("flux", transformer("flux").bfloat16(), shift=100.0)
     times = watch(host.model.time_text_embed, pre=True)
