@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, Tunable
+from tokensieve.kernels import _selection
 from tokensieve.kernels._primitives import cdiv, select_smallest
 
 
@@ -19,14 +20,23 @@ def default_config(gpu: Gpu) -> Config:
     }
 
 
+def new_totals(like: Tensor, keys: int) -> Tensor | None:
+    """Scratch that only a long video needs. The kernel that writes the keys must `reset` it."""
+    return _selection.new_totals(like) if _selection.is_worthwhile(keys) else None
+
+
 def keep_smallest(
-    gpu: Gpu, tunable: Tunable, keys: Tensor, keep: int, bits: int
+    gpu: Gpu, tunable: Tunable, keys: Tensor, keep: int, bits: int, totals: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of `[T, P]` keys in [0, 2^`bits`). `tunable` gives a config like `default_config`'s."""
     frames, per_frame = keys.shape
     mask = torch.empty_like(keys, dtype=torch.bool)
     indices = keys.new_empty(keep, dtype=torch.int64)
     frame_counts = keys.new_empty(frames, dtype=torch.int64)
+    if totals is not None:
+        _selection.write_smallest(keys, keep, bits, totals, mask, indices)
+        _frame_counts_kernel[(frames,)](mask, per_frame, frame_counts, BLOCK_P=1024)
+        return mask, indices, frame_counts
 
     config = dict(tunable(gpu, keys.dtype, frames * per_frame))
     per_program = cdiv(frames, config.pop("programs"))
@@ -34,6 +44,13 @@ def keep_smallest(
         keys, frames, per_frame, per_program, keep, mask, indices, frame_counts, BITS=bits, **config
     )
     return mask, indices, frame_counts
+
+
+@triton.jit
+def reset(totals_ptr: tl.tensor | None) -> None:
+    if totals_ptr is not None:  # noqa: SIM102 (a compile-time test, then a run-time one)
+        if tl.program_id(0) == 0:
+            _selection.reset(totals_ptr)
 
 
 @triton.jit(do_not_specialize=["frames", "per_frame", "per_program", "keep"])
@@ -53,7 +70,7 @@ def _kept_kernel(
 ) -> None:
     """One program owns a run of frames, and writes their part of the three outputs.
 
-    Every program finds the same cut among all the keys, which takes no
+    It serves short videos. Every program finds the same cut among all the keys, which takes no
     longer than one doing it, and spares a launch.
     """
     first = tl.program_id(0) * per_program
@@ -67,6 +84,15 @@ def _kept_kernel(
     for first_frame in range(first, last, BLOCK_T):
         frame = first_frame + tl.arange(0, BLOCK_T)
         _count_kept(mask_ptr, per_frame, frame, last, frame_counts_ptr, BLOCK_P)
+
+
+@triton.jit(do_not_specialize=["per_frame"])
+def _frame_counts_kernel(
+    mask_ptr: tl.tensor, per_frame: tl.tensor, frame_counts_ptr: tl.tensor, BLOCK_P: tl.constexpr
+) -> None:
+    """One program owns a frame of a long video, and counts its part of the mask."""
+    frame = tl.program_id(0) + tl.arange(0, 1)
+    _count_kept(mask_ptr, per_frame, frame, tl.num_programs(0), frame_counts_ptr, BLOCK_P)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from tokensieve.kernels._primitives import Constant, cdiv
 RESIDENT_WARPS = 16  # Of such a kernel, that a multiprocessor's registers hold.
 NARROW_ROW = Constant(1792)  # Beyond this, a warp's registers could not hold two copies.
 NARROWEST_TILE = 64
+MIN_NORM = Constant(1e-12)
 
 
 def tile(gpu: Gpu, config: Config, channels: int, itemsize: int) -> dict[str, int]:
@@ -25,9 +26,17 @@ def tile(gpu: Gpu, config: Config, channels: int, itemsize: int) -> dict[str, in
     if channels > NARROW_ROW.value:
         stages = _stages(gpu, config, whole * itemsize)
         return {"CHUNKS": 1, "CHUNK": whole, "BLOCK_P": rows, "STAGES": stages}
-    chunk = min(max(bucket(cdiv(channels, 5)), NARROWEST_TILE), 256, whole)
+    widest = min(max(bucket(cdiv(channels, 5)), NARROWEST_TILE), 256, whole)
+    chunk = halved_to_fit(widest, channels, spare=channels // 7)
     rows = max(config["num_warps"] * 32 * (16 // itemsize) // chunk, 1)
     return {"CHUNKS": whole // chunk, "CHUNK": chunk, "BLOCK_P": min(rows, 16), "STAGES": 1}
+
+
+def halved_to_fit(width: int, channels: int, spare: int) -> int:
+    """A width whose last block over `channels` wastes at most `spare` lanes, or the narrowest."""
+    while width > NARROWEST_TILE and -channels % width > spare:
+        width //= 2
+    return width
 
 
 def _stages(gpu: Gpu, config: Config, row_bytes: int) -> int:

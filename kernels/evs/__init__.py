@@ -1,6 +1,7 @@
 """EVS in two launches and one read of the input, with no host sync.
 
-The first gives each token a key, and the second keeps the smallest keys.
+The first gives each token a key, and the second keeps the smallest keys. A long video takes four
+more launches for that.
 
 `select` matches that of `tokensieve.reference.evs`, and assumes valid, non-empty input.
 """
@@ -21,5 +22,6 @@ def kept_config(gpu: Gpu, dtype: torch.dtype, total: int) -> Config:
 def select(tokens: Tensor, keep: int) -> tuple[Tensor, Tensor, Tensor]:
     """`[T, P, D]` -> mask `[T, P]`, indices `[keep]`, frame counts `[T]`."""
     with _device.enter(tokens.device) as gpu:
-        keys = change_keys(gpu, tokens)
-        return _kept.keep_smallest(gpu, kept_config, keys, keep, KEY_BITS)
+        totals = _kept.new_totals(tokens, tokens.shape[0] * tokens.shape[1])
+        keys = change_keys(gpu, tokens, totals)
+        return _kept.keep_smallest(gpu, kept_config, keys, keep, KEY_BITS, totals)

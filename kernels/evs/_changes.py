@@ -6,10 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, tunable
-from tokensieve.kernels import _rows
+from tokensieve.kernels import _kept, _rows
 from tokensieve.kernels._primitives import Constant, cdiv, is_finite
-
-MIN_NORM = Constant(1e-12)
+from tokensieve.kernels._rows import MIN_NORM
 
 # The distance between unit tokens sorts as the change does, and lies in [0, 2]. Its rounding error
 # is absolute, so a fixed point holds it in fewer bits than a float, which shortens the search.
@@ -31,8 +30,8 @@ def changes_config(gpu: Gpu, dtype: torch.dtype, channels: int, tokens: int) -> 
     return {"programs": programs, "BLOCK_P": max(4096 // channels, 1), "num_warps": warps}
 
 
-def change_keys(gpu: Gpu, tokens: Tensor) -> Tensor:
-    """`[T, P, D]` -> `[T, P]` int32, the smaller the sooner kept."""
+def change_keys(gpu: Gpu, tokens: Tensor, totals: Tensor | None) -> Tensor:
+    """`[T, P, D]` -> `[T, P]` int32, the smaller the sooner kept. It also resets `totals`."""
     frames, per_frame, channels = tokens.shape
     config = changes_config(gpu, tokens.dtype, channels, frames * per_frame)
     tile = _rows.tile(gpu, config, channels, tokens.dtype.itemsize)
@@ -41,7 +40,7 @@ def change_keys(gpu: Gpu, tokens: Tensor) -> Tensor:
     keys = tokens.new_empty((frames, per_frame), dtype=torch.int32)
     # Fused into the subtraction, one unit token would be rounded and the other not.
     _changes_kernel[(tiles * max(cdiv(frames - 1, run), 1),)](
-        tokens, *tokens.stride(), frames, per_frame, run, keys,
+        tokens, *tokens.stride(), frames, per_frame, run, keys, totals,
         D=channels, **tile, num_warps=config["num_warps"], enable_fp_fusion=False,
     )  # fmt: skip
     return keys
@@ -57,6 +56,7 @@ def _changes_kernel(
     per_frame: tl.tensor,
     run: tl.tensor,
     keys_ptr: tl.tensor,
+    totals_ptr: tl.tensor | None,
     D: tl.constexpr,
     CHUNKS: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -68,6 +68,7 @@ def _changes_kernel(
     It starts a frame early, and keeps the last unit tokens in registers. Every row goes through
     the same instructions, so a repeated token is at exactly 0, and any other rounds up from there.
     """
+    _kept.reset(totals_ptr)
     tiles = tl.cdiv(per_frame, BLOCK_P)
     start = tl.program_id(0) // tiles * run
     place = tl.program_id(0) % tiles * BLOCK_P + tl.arange(0, BLOCK_P)[None, :, None]

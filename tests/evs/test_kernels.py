@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import DTYPES, assert_same, bunny, randn, relaid
 from tokensieve import evs
+from tokensieve.kernels import _selection
 from tokensieve.kernels import evs as kernels
 from tokensieve.kernels.evs import _changes as changes
 from tokensieve.perf.proof.interpreter import checked
@@ -54,7 +55,7 @@ def test_shapes_strides_and_ties(device, shape, share, dtype, order, gap, flavou
 def test_keys_hold_the_distance_to_float32s_accuracy(device, channels, noise):
     still = bunny(4, 4).transpose(0, 1).flatten(1)[:3, :channels]
     tokens = (still + noise * still.std() * randn(7, 3, channels)).to(device)
-    keys = changes.change_keys(H100, tokens)[1:].double()
+    keys = changes.change_keys(H100, tokens, None)[1:].double()
     distance = (changes.REPEATED_KEY.value - keys) / changes.STEPS_PER_UNIT.value
     expected = (2 * reference.changes(tokens.double())[1:]).sqrt()
     torch.testing.assert_close(distance, expected, rtol=2e-7, atol=6e-8)
@@ -66,8 +67,10 @@ def test_tiny_blocks_make_every_loop_repeat(device):
 
 
 @pytest.mark.parametrize("keep", [9, 200, 400, 630])
-def test_the_search_of_a_long_video(device, keep):
+def test_the_search_of_a_long_video(device, monkeypatch, keep):
     """Runs of the longest length, and cuts among changed, repeated and broken tokens."""
+    monkeypatch.setattr(_selection, "MOST_FOR_ONE_SEARCH", 0)
+    monkeypatch.setattr(_selection, "BLOCK_KEYS", 256)
     tokens = randn(35, 9, 8).repeat_interleave(2, 0).to(device)
     tokens[3::7, 4] = math.inf
     with changes.changes_config.override(programs=1):
