@@ -223,7 +223,7 @@ def _select_from_list(
     backend: str,
 ) -> list[Tensor]:
     """One ragged call for the whole list, at the price of one copy of the tokens."""
-    if isinstance(keep, list | tuple) or getattr(keep, "ndim", 0):
+    if isinstance(keep, list | tuple) or getattr(keep, "ndim", 0) > 0:
         wanted = _one_each("keep", _validate.sequence("keep", keep), tokens)
     else:
         wanted = [keep] * len(tokens)

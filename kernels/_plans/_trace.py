@@ -132,7 +132,7 @@ class _Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _METADATA:
+        if func in _METADATA or (func is torch.sym_int and not _holds_tensor(args)):
             return func(*args, **kwargs)
         if func is Tensor.data_ptr:
             return _Residue(func(*args), ALIGNMENT)

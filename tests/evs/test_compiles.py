@@ -1,18 +1,22 @@
 """EVS's launchers, really compiled. Meta tensors make any host sync raise."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 
+from tests.plans.driver import listening, warm
 from tests.vidcom2.test_compiles import WIDE_LOAD, layout, meta
-from tokensieve.kernels import evs
+from tokensieve import _video, evs
+from tokensieve.kernels import evs as kernels
 from tokensieve.perf.proof.recorder import recording
 
 PRODUCTION = {
     "SmolVLM2": meta(8, 64, 576, dtype=torch.float32),
     "Qwen2.5-VL 7B": meta(32, 196, 3584),
     "Qwen2.5-VL 7B, in float32": meta(32, 196, 3584, dtype=torch.float32),
+    "Qwen3-VL 2B": meta(64, 256, 8192),
     "Qwen3-VL 4B": meta(64, 256, 10_240),
     "Qwen3-VL 8B": meta(64, 256, 16_384),
     "the widest": meta(32, 196, 20_480),
@@ -23,7 +27,8 @@ PRODUCTION = {
 def record_select(target, *inputs):
     with recording(target) as record:
         for shape, strides, dtype in inputs:
-            evs.select(torch.empty_strided(shape, strides, dtype=dtype, device="meta"), shape[1])
+            tokens = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            kernels.select(tokens, shape[1])
     return record
 
 
@@ -66,3 +71,17 @@ def test_a_sweep_of_lengths_compiles_each_kernel_once(compiler):
     shapes = [(8, n) for n in range(100, 201)] + [(n, 96) for n in range(100, 201)]
     record = compiler(record_select, "sm_90", *(layout(meta(*shape, 3584)) for shape in shapes))
     assert (len(record.launches), record.compiles) == (2 * len(shapes), 2)
+
+
+def checks_in_a_planned_call(frames, amount):
+    tokens = torch.empty(frames, 100, 8)
+    with listening():
+        call = warm(lambda: evs.select(tokens, **amount, backend="triton"))
+        with mock.patch.object(_video, "check_tokens") as check:
+            call()
+    return check.call_count
+
+
+@pytest.mark.parametrize(("frames", "amount"), [(3, {"q": 0.5}), (400, {"keep": 999})])
+def test_a_plan_covers_the_whole_call(compiler, frames, amount):
+    assert compiler(checks_in_a_planned_call, frames, amount) == 0
