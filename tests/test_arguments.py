@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import assert_same, randn
-from tokensieve import _validate, cdpruner, evs, vidcom2
+from tokensieve import _validate, cdpruner, evs, unmask, vidcom2
 
 X = randn(2, 4, 4)
 
@@ -123,6 +123,15 @@ def test_the_inside_of_an_op_is_never_traced():
         lambda x: skipped(x, 0.5, "reference"), backend=lambda g, _: graphs.append(g) or g
     )(X)
     assert graphs == []
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton", "auto"])
+def test_a_tensor_from_inference_mode_is_written_outside_it(device, backend):
+    with torch.inference_mode():
+        canvas = torch.full((1, 1, 2), 8, device=device)
+    predicted = torch.tensor([[[3, 4]]], device=device)
+    unmask.apply_reveal(canvas, predicted, predicted.float(), 1, 8, 0.0, 0.0, backend=backend)
+    assert canvas.tolist() == [[[8, 4]]]
 
 
 @settings(max_examples=300)

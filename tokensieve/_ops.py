@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
@@ -59,8 +60,11 @@ def define(
         return implementation(*(prepare(*inputs) if prepare else inputs))
 
     def in_place(*arguments: Any) -> Any:
-        torch.autograd.graph.increment_version([arguments[i] for i in written])
-        return on_backend(*arguments)
+        targets = [arguments[i] for i in written]
+        torch.autograd.graph.increment_version(targets)
+        # A kernel writes a tensor from inference mode anywhere, and PyTorch only within that mode.
+        with torch.inference_mode() if any(map(Tensor.is_inference, targets)) else nullcontext():
+            return on_backend(*arguments)
 
     _LIBRARY.impl(name, _untraced(in_place if written else on_backend), "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
