@@ -6,19 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tokensieve import _validate, evs
+from tokensieve import evs
 from tokensieve._ops import Backend
 from tokensieve.perf import data
 from tokensieve.perf.harness import streams
-from tokensieve.perf.harness.suite import (
-    COMPILED,
-    ORIGINAL,
-    Case,
-    Goal,
-    Suite,
-    Workload,
-    dtype_name,
-)
+from tokensieve.perf.harness.suite import COMPILED, Case, Goal, Suite
+from tokensieve.perf.harness.videos import Videos
 from tokensieve.perf.suites.evs.original import find_original
 from tokensieve.perf.suites.evs.parity import require_selection
 from tokensieve.reference import evs as reference
@@ -77,24 +70,8 @@ def _scene(device: torch.device, backend: Backend) -> streams.Scene:
     return short_and_long, moving, moving[:1].repeat(1024, 1, 1)  # Ties are a branch on the device.
 
 
-def _workload(
-    shape: tuple[int, ...], dtype: torch.dtype, *goals: Goal, on_cpu: bool = False
-) -> Workload:
-    size = math.prod(shape) * dtype.itemsize
-    return Workload(
-        name=f"{'×'.join(map(str, shape))} {dtype_name(dtype)}",
-        make=lambda device: (synthetic(shape, device).to(dtype), 0.75),
-        input_bytes=size,
-        floor_bytes=size,
-        goals=(*goals, Goal("CPU", "eager", ORIGINAL, 1)) if on_cpu else goals,
-        on_cpu=on_cpu,
-    )
-
-
-def _given(tokens: Tensor, q: float = 0.75) -> list[Workload]:
-    _validate.tensor("tokens", tokens, "[T, P, D]")
-    return [_workload(tokens.shape, tokens.dtype).on(tokens, q)]
-
+_VIDEOS = Videos(synthetic, reads=1)
+_workload = _VIDEOS.workload
 
 SUITE = Suite(
     cases=[
@@ -128,6 +105,6 @@ SUITE = Suite(
     scaled=lambda x: _workload((round(32 * x), 196, 3584), torch.bfloat16),
     shaped=lambda s, dtype: [_workload(s, dtype)],
     dimensions="FRAMESxTOKENSxCHANNELS",
-    given=_given,
+    given=_VIDEOS.given,
     small_shape=(6, 20, 96),
 )
