@@ -1,5 +1,6 @@
 """Compare two benchmark results from one kind of machine."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ def timings(results: Json) -> dict[tuple[str, str], dict[str, dict[str, float]]]
     """Our times, by algorithm and workload, and then by mode."""
     return {
         (algorithm, workload["name"]): {
-            mode: {name: float(ours[mode][name]) for name in ("median_us", "p90_us")}
+            mode: {name: _time(ours[mode][name]) for name in ("median_us", "p90_us")}
             for mode in ("eager", "graph")
             if mode in ours
         }
@@ -67,3 +68,10 @@ def machine(environment: Json) -> str:
     return str(
         environment["gpu"] or f"no GPU ({environment['cpu']}, {environment['threads']} threads)"
     )
+
+
+def _time(value: Any) -> float:
+    """Against NaN or infinity, nothing would ever regress."""
+    if not math.isfinite(time := float(value)):
+        raise ValueError(f"a time is {value}")
+    return time

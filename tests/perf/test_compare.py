@@ -83,6 +83,7 @@ def test_the_old_file_may_be_the_one_that_is_replaced(compare, tmp_path):
         (results(100, name="other"), "shares no workload"),
         ({**results(100), "version": 2}, "must have the format and version"),
         ({**results(100), "algorithms": {"vidcom2": []}}, "old.json is damaged"),
+        (results(float("nan")), "a time is nan"),
         ("{", "is not JSON"),
     ],
 )
