@@ -126,7 +126,7 @@ def test_bench_times_only_what_is_asked_for():
     assert timed("vidcom2", "--input", file, "--without", "rivals") == {
         "a.pt: 2×6×16 float32": alone
     }
-    assert timed("--workload", "8X64x576 float32") == {"8×64×576 float32": everyone}
+    assert timed("vidcom2", "--workload", "8X64x576 float32") == {"8×64×576 float32": everyone}
     assert list(timed("ref2va", "--shape", "1x2x2", "--workload", "pix")) == [
         "pixels 1×32×32 uint8"
     ]
