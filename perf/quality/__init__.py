@@ -5,35 +5,42 @@ slip cannot cascade, and the two are compared on every token of it.
 """
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokensieve import cdpruner
-from tokensieve.integrations.transformers import _families, _methods
+from tokensieve.integrations.transformers import _cdpruner, _encoding, _methods
+from tokensieve.integrations.transformers._budget import Budget
 from tokensieve.integrations.transformers._prompts import Chooser, Item, Prompts
 from tokensieve.perf.harness.timing import eager_seconds
 from tokensieve.reference.cdpruner import conditional_kernel, unit
 
 Json = dict[str, Any]
+Methods = Mapping[str, Callable[..., Tensor]]
 
 QS = (0.5, 0.75, 0.9)
-RANDOM, FULL, SPLIT = "random", "CDPruner", "CDPruner, split"
+RANDOM, STRIDE, FULL, SPLIT = "random", "stride", "CDPruner", "CDPruner, split"
+# These keep as many tokens of each image or frame as one another, so their determinants compare.
+EVEN = (RANDOM, STRIDE, FULL, SPLIT)
 RANDOM_DRAWS, TIMING_ROUNDS, MOST_ANSWER_TOKENS = 3, 3, 256
 
 
 @torch.inference_mode()
-def measure(model: Any, inputs: dict[str, Any], seed: int) -> Json:
-    """For one prompt about one image or video, with `mm_encoder_outputs` in place of its pixels."""
-    prompts = _families.encode(model, inputs)
+def measure(model: Any, inputs: dict[str, Any], seed: int, own: Methods | None = None) -> Json:
+    """For one prompt about one image or video, with `mm_encoder_outputs` in place of its pixels.
+
+    `own` has more methods by name, each a callable as `prune_inputs` takes one.
+    """
+    prompts = _encoding.encode(model, inputs)
     (item,) = prompts.items
     whole = prompts.keep(prompts.attended)
     output = model.generate(**whole, max_new_tokens=MOST_ANSWER_TOKENS, do_sample=False)
     answer = output[0, prompts.ids.shape[1] :]
     # The answer joins after the selection, which must see only the question.
-    answered = _families.encode(
+    answered = _encoding.encode(
         model, {**inputs, "input_ids": output[:, :-1], "attention_mask": None}
     )
     truth = _log_probabilities(model, answered, prompts.attended)
@@ -41,18 +48,16 @@ def measure(model: Any, inputs: dict[str, Any], seed: int) -> Json:
     variants, timed = [], []
     generator = torch.Generator().manual_seed(seed)
     for q in QS:
-        for method, choose in _choosers(q, generator).items():
+        for method, choose in _choosers(q, generator, item, own or {}).items():
             draws = [prompts.select(choose) for _ in range(RANDOM_DRAWS if method == RANDOM else 1)]
-            scores = [
-                {
-                    **compare(truth, _log_probabilities(model, answered, kept)),
-                    "log_determinant": log_determinant(item, kept[item.row, item.places]),
-                }
-                for kept in draws
-            ]
+            scores = [compare(truth, _log_probabilities(model, answered, kept)) for kept in draws]
+            masks = [kept[item.row, item.places] for kept in draws]
+            # Other methods may keep a token's copies, whose determinant is 0.
+            volumes = [log_determinant(item, x) for x in masks if method in (*EVEN, "VidCom2")]
             means = {key: statistics.fmean(score[key] for score in scores) for key in scores[0]}
-            picks = draws[0][item.row, item.places].flatten()
+            picks = masks[0].flatten()
             variants.append({"q": q, "method": method, "kept": int(picks.sum()), **means})
+            variants[-1]["log_determinant"] = statistics.fmean(volumes) if volumes else None
             timed.append((choose, prompts.keep(draws[0])))
             if method == FULL:
                 full = picks
@@ -99,26 +104,31 @@ def _logits(model: Any, inputs: Mapping[str, Any], last: int) -> Tensor:
     return logits
 
 
-def _choosers(q: float, generator: torch.Generator) -> dict[str, Chooser]:
+def _choosers(q: float, generator: torch.Generator, item: Item, own: Methods) -> dict[str, Chooser]:
     """The two baselines keep as many tokens of each image or frame as CDPruner does."""
+    problems, size, _ = item.problems.shape
+    keep = Budget(q).count(size)
 
-    def at_random(item: Item) -> Tensor:
-        problems, size, _ = item.problems.shape
-        order = torch.rand(problems, size, generator=generator).argsort(1)
-        return _methods.mask_of(item, order[:, : _methods.keep_count(size, q)])
+    def at_random() -> Tensor:
+        return torch.rand(problems, size, generator=generator).argsort(1)[:, :keep]
 
-    def by_stride(item: Item) -> Tensor:
-        problems, size, _ = item.problems.shape
-        keep = _methods.keep_count(size, q)
-        middles = (2 * torch.arange(keep) + 1) * size // (2 * keep)
-        return _methods.mask_of(item, middles.expand(problems, keep))
+    def by_stride() -> Tensor:
+        return ((2 * torch.arange(keep) + 1) * size // (2 * keep)).expand(problems, keep)
+
+    def baseline(pick: Callable[[], Tensor]) -> Chooser:
+        return lambda _: [_cdpruner.mask_of(item.problems, pick()).view(item.places.shape)]
+
+    def chooser(method: str | Callable[..., Tensor], **options: bool) -> Chooser:
+        return _methods.chooser(method, q, None, "auto", options)
 
     return {
-        RANDOM: at_random,
-        "stride": by_stride,
-        "VidCom2": _methods.chooser("vidcom2", q, "auto", {}),
-        FULL: _methods.chooser("cdpruner", q, "auto", {}),
-        SPLIT: _methods.chooser("cdpruner", q, "auto", {"split": True}),
+        RANDOM: baseline(at_random),
+        STRIDE: baseline(by_stride),
+        "VidCom2": chooser("vidcom2"),
+        FULL: chooser("cdpruner"),
+        SPLIT: chooser("cdpruner", split=True),
+        **({"EVS": chooser("evs")} if item.is_video else {}),
+        **{name: chooser(method) for name, method in own.items()},
     }
 
 
@@ -144,7 +154,7 @@ def _times(
         for length, inputs in prompts.items():
             prefills[length].append(prefill_seconds(model, inputs))
         for samples, (choose, _) in zip(selections, variants, strict=True):
-            samples.append(eager_seconds(choose, (item,), model.device))
+            samples.append(eager_seconds(choose, ([item],), model.device))
     return _median_ms(prefills[0]), [
         {"selection_ms": _median_ms(samples), "prefill_ms": _median_ms(prefills[length])}
         for samples, length in zip(selections, lengths, strict=True)

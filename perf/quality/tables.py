@@ -7,7 +7,7 @@ import numpy as np
 
 from tokensieve.perf.harness import results_file
 from tokensieve.perf.output.report import table
-from tokensieve.perf.quality import FULL, MOST_ANSWER_TOKENS, RANDOM, SPLIT, Json
+from tokensieve.perf.quality import EVEN, FULL, MOST_ANSWER_TOKENS, RANDOM, SPLIT, Json
 
 RESAMPLES = 10_000
 LONG_ANSWER = 64  # Tokens.
@@ -32,6 +32,9 @@ def render(results: Json) -> str:
         "### What the split costs",
         _split(pairs),
     ]
+    clip = [pair for pair in pairs if pair["is_video"]]
+    if clip and _by_variant(clip).keys() != _by_variant(pairs).keys():
+        parts += ["### On the clip alone", _overview(clip)]
     return "\n\n".join(parts)
 
 
@@ -48,8 +51,7 @@ def _overview(pairs: list[Json]) -> str:
     for (q, method), runs in _by_variant(pairs).items():
         kl, agreement = _column(runs, "kl"), 100 * _column(runs, "agreement")
         choice, prefill = (_column(runs, key).mean() for key in ("selection_ms", "prefill_ms"))
-        # VidCom2 gives frames unequal numbers of tokens, so its determinant is not comparable.
-        volume = "" if method == "VidCom2" else f"{_column(runs, 'log_determinant').mean():,.1f}"
+        volume = f"{_column(runs, 'log_determinant').mean():,.1f}" if method in EVEN else ""
         rows.append(
             [
                 f"{q:g}",
@@ -106,11 +108,12 @@ def _split(pairs: list[Json]) -> str:
 
 
 def _by_variant(pairs: list[Json]) -> dict[tuple[float, str], list[Json]]:
+    """Those that all the pairs have. EVS prunes only videos."""
     variants: dict[tuple[float, str], list[Json]] = {}
     for pair in pairs:
         for variant in pair["variants"]:
             variants.setdefault((variant["q"], variant["method"]), []).append(variant)
-    return variants
+    return {key: runs for key, runs in variants.items() if len(runs) == len(pairs)}
 
 
 def _column(records: list[Json], key: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 
 from tests.cli.media import COLOURS, encoded, quarters, write_audio, write_video
 from tests.helpers import python
+from tests.integrations import vlms
 from tokensieve.cli import _picture, main, prune
 from tokensieve.cli._common import CommandError
 from tokensieve.cli._smolvlm import SmolVLM
@@ -38,6 +39,8 @@ def test_the_bundled_clip_through_the_kernels(tmp_path):
     assert "Pruning with the Triton kernels" in result.stderr
     assert re.search(r"Video tokens: +256 -> 64\n", result.stdout)
     assert re.search(r"Prefill: +[\d,]+ ms -> [\d,]+ ms", result.stdout)
+    assert re.search(r"Answering: +[\d,]+ ms for \d+ tokens -> [\d,]+ ms for \d+", result.stdout)
+    assert re.search(r"Unpruned: .*(rabbit|bunny)", result.stdout)
     assert re.search(r"Answer: .*(rabbit|bunny)", result.stdout)
     assert Image.open(tmp_path / "out.png").width > 4 * _picture.CELL
 
@@ -65,6 +68,21 @@ def test_a_rotated_photo_with_cdpruner(tmp_path, capsys):
     counts = re.search(r"Kept by tile:  ([\d ]+) \(global view last\)\n", output)[1].split()
     assert (len(counts), sum(map(int, counts))) == (5, 80)
     assert Image.open(picture).height > 2 * _picture.CELL
+
+
+@pytest.mark.model
+def test_evs_and_an_exact_budget(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tokensieve.cli._smolvlm.MAX_NEW_TOKENS", 3)
+    for part in vlms.load("smolvlm"):
+        part.save_pretrained(tmp_path)
+    command = ["prune", str(BUNNY), "--ask", "What?", "--model", str(tmp_path), "--method", "evs"]
+    assert main([*command, "--frames", "3", "--keep", "21"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"Video tokens:  48 -> 21\nKept by frame: 16 \d \d\n", output)
+    unpruned, answer = re.search(r"Unpruned: +(.*)\nAnswer: +(.*)", output, re.S).groups()
+    assert unpruned != answer.strip()
+    assert main([*command, "--frames", "3", "--keep", "15"]) == 2
+    assert "keep must be at least 16" in capsys.readouterr().err.splitlines()[-1]
 
 
 def assert_pruning_equals_hiding(vlm, media, words, method):
@@ -184,6 +202,8 @@ def test_the_defaults_and_the_short_form_of_model():
         (["notes.txt"], "notes.txt: has no video stream"),
         (["a.mp4", "--ask", "caf\udce9"], "--ask is not valid UTF-8"),
         (["a.mp4", "-q", "75"], "-q must be a fraction in [0, 1), got 75"),
+        (["a.mp4", "--keep", "0"], "--keep must be at least 1, got 0"),
+        ([str(ASTRONAUT), "--method", "evs"], "astronaut.jpg is a photo"),
         (["a.mp4", "--frames", "0"], "--frames must be at least 1"),
         (["a.mp4", "--ask", " "], "--ask must not be empty"),
         (["a.mp4", "--picture", "a.mp4"], "would overwrite the input"),

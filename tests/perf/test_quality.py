@@ -17,6 +17,16 @@ from tokensieve.perf import quality
 from tokensieve.perf.harness import results_file
 from tokensieve.perf.quality import tables as quality_tables
 
+OWN = """
+from tokensieve import vidcom2
+
+def like_vidcom2(tokens, keep):
+    return vidcom2.select(tokens, keep=keep).mask
+
+def with_no_budget(tokens):
+    return tokens[..., 0] > 0
+"""
+
 
 def test_kl_is_from_the_truth_and_both_measures_are_means_over_tokens():
     truth, found = torch.tensor([[[0.9, 0.1], [0.3, 0.7]], [[0.4, 0.6], [0.3, 0.7]]]).log()
@@ -72,19 +82,43 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     for part in vlms.load("smolvlm"):
         part.save_pretrained(tmp_path)
     file = tmp_path / "out.json"
-    assert main(["quality", "--model", str(tmp_path), "--pairs", "3", "--json", str(file)]) == 0
+    (tmp_path / "mine.py").write_text(OWN, "utf-8")
+    monkeypatch.chdir(tmp_path)
+    options = ["--m", str(tmp_path), "--method", "mine.py:like_vidcom2", "--json", str(file)]
+    assert main(["quality", "--pairs", "3", *options]) == 0
     results = results_file.load(file, "tokensieve.quality")
     assert capsys.readouterr().out == quality_tables.render(results) + "\n"
     assert [(pair["media"], pair["question"]) for pair in results["pairs"]] == PAIRS[:3]
-    assert [len(pair["variants"]) for pair in results["pairs"]] == [15] * 3
-    assert "too few questions" in quality_tables.render(results)
+    assert [len(pair["variants"]) for pair in results["pairs"]] == [18, 18, 21]
+    kl = {x["method"]: x["kl"] for x in results["pairs"][2]["variants"] if x["q"] == 0.5}
+    assert kl["mine.py:like_vidcom2"] == kl["VidCom2"] != kl["EVS"]
+    everywhere, on_the_clip = quality_tables.render(results).split("### On the clip alone")
+    assert "too few questions" in everywhere
+    assert [text.count("| EVS") for text in (everywhere, on_the_clip)] == [0, 3]
+    assert [text.count("| mine.py:like_vidcom2") for text in (everywhere, on_the_clip)] == [6, 3]
+
+
+def test_results_from_before_evs_still_open():
+    results = results_file.load(ROOT / "perf/results/quality/cpu.json", "tokensieve.quality")
+    for pair in results["pairs"]:
+        pair["variants"] = [x for x in pair["variants"] if x["method"] != "EVS"]
+    text = quality_tables.render(results)
+    assert (text.count("| VidCom2"), "clip alone" in text) == (6, False)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--pairs", "0"], "--pairs must be from 1 to 24"), (["--json", "no/a.json"], "cannot write")],
+    [
+        (["--pairs", "0"], "--pairs must be from 1 to 24"),
+        (["--json", "no/a.json"], "cannot write"),
+        (["--method", "evs"], "--method must be FILE:FUNCTION"),
+        (["--method", "mine.py:gone"], "mine.py has no function 'gone'"),
+        (["--method", "mine.py:with_no_budget"], "must take the tokens and keep"),
+    ],
 )
-def test_bad_input_gets_one_line(capsys, arguments, message):
+def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    (tmp_path / "mine.py").write_text(OWN, "utf-8")
+    monkeypatch.chdir(tmp_path)
     assert main(["quality", *arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from transformers.video_utils import VideoMetadata
 
 from tokensieve.cli._common import CommandError, say
 from tokensieve.cli.media.video import Clip
-from tokensieve.integrations.transformers import _families
+from tokensieve.integrations.transformers import _models
 from tokensieve.perf.quality import prefill_seconds
 
 MAX_NEW_TOKENS = 128
@@ -33,10 +34,16 @@ class Question(NamedTuple):
     """The tiles in a row. 0 for a video, and for a photo that the processor does not split."""
 
 
+class Answer(NamedTuple):
+    text: str
+    tokens: int
+    seconds: float
+
+
 class SmolVLM:
     def __init__(self, name: str, device: torch.device) -> None:
         try:
-            _families.require_version("smolvlm")
+            _models.require_version("smolvlm")
         except RuntimeError as error:
             raise CommandError(str(error)) from error
         if name.startswith((".", os.sep)) and not os.path.isdir(name):
@@ -82,11 +89,15 @@ class SmolVLM:
         return statistics.median([prefill_seconds(self.model, inputs) for _ in range(4)][1:])
 
     @torch.inference_mode()
-    def answer(self, inputs: Mapping[str, Any]) -> str:
+    def answer(self, inputs: Mapping[str, Any]) -> Answer:
+        start = time.perf_counter()
         output = self.model.generate(**inputs, max_new_tokens=MAX_NEW_TOKENS, do_sample=False)
-        new = output[0, inputs["input_ids"].shape[1] :]
+        new = output[0, inputs["input_ids"].shape[1] :].tolist()
+        seconds = time.perf_counter() - start
         text = str(self.processor.decode(new, skip_special_tokens=True)).strip()
-        return f"{text} [cut at {MAX_NEW_TOKENS} tokens]" if len(new) == MAX_NEW_TOKENS else text
+        if len(new) == MAX_NEW_TOKENS:
+            text += f" [cut at {MAX_NEW_TOKENS} tokens]"
+        return Answer(text, len(new), seconds)
 
     def _encode(self, pixels: Tensor, masks: Tensor, part: str) -> Tensor:
         """One tile or frame at a time, since on a CPU each takes about a second."""

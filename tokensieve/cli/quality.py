@@ -2,11 +2,16 @@
 
 import argparse
 import importlib.resources
+import runpy
 import time
+from collections.abc import Callable
 from pathlib import Path
+
+from torch import Tensor
 
 from tokensieve.cli import _common, prune
 from tokensieve.cli._common import CommandError, say
+from tokensieve.integrations.transformers import _methods
 from tokensieve.perf import data, quality
 from tokensieve.perf.harness import results_file
 from tokensieve.perf.harness.timing import synchronize
@@ -42,6 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--pairs", type=int, default=len(PAIRS), metavar="N", help="only the first N questions")
     add("--model", default=prune.DEFAULT_MODEL, help="a SmolVLM2 name or folder")
+    add(
+        "--method",
+        action="append",
+        default=[],
+        metavar="FILE:FUNCTION",
+        help="add rows for a method of your own, as prune_inputs takes one; may be repeated",
+    )
+    prune.keep_short_model(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -52,6 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = _common.best_device()
     if device.type == "cuda":
         _common.prepare_triton(device)
+    own = {text: _method(text) for text in arguments.method}
     say(f"Loading {arguments.model}")
     import transformers
 
@@ -72,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
             synchronize(device)
             encoded[name] = media, tokens, round((time.perf_counter() - start) * 1e3, 3)
         media, tokens, encoder_ms = encoded[name]
-        pair = quality.measure(model.model, model.ask(media, text, tokens).inputs, seed=index)
+        pair = quality.measure(model.model, model.ask(media, text, tokens).inputs, index, own)
         ids = pair.pop("answer_ids")
         results["pairs"].append(
             {
@@ -88,3 +102,17 @@ def run(arguments: argparse.Namespace) -> int:
     print(quality_tables.render(results))
     _common.write_json(arguments.json, results)
     return 0
+
+
+def _method(text: str) -> Callable[..., Tensor]:
+    file, _, name = text.rpartition(":")
+    if not Path(file).is_file():
+        raise CommandError(f"--method must be FILE:FUNCTION, with a file that exists, got {text}")
+    method: Callable[..., Tensor] | None = runpy.run_path(file).get(name)
+    if not callable(method):
+        raise CommandError(f"{file} has no function {name!r}")
+    try:
+        _methods.chooser(method, 0.5, None, "auto", {})
+    except TypeError as error:
+        raise CommandError(f"{text} must take the tokens and keep") from error
+    return method

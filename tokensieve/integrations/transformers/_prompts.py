@@ -1,9 +1,9 @@
 """A batch of prompts whose media are encoded, and the model's inputs for a part of its tokens.
 
-Shapes are B prompts of L tokens, and T frames or tiles of P tokens with D channels.
+Shapes are B prompts of L tokens, and T frames or tiles of P tokens with D channels. Features and
+embeddings are on the model's device, and all else is on the host.
 """
 
-from collections import UserDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,30 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-
-class PrunedInputs(UserDict[str, Any]):
-    """Keyword arguments for `generate`."""
-
-    kept: Tensor
-    """`[B, L]` bool over the original `input_ids`: false for padding and for pruned tokens."""
-
-    def __getitem__(self, name: str) -> Any:
-        value = super().__getitem__(name)
-        if name == "mm_encoder_outputs":  # For beams, `generate` repeats their rows in place.
-            return {modality: type(output)(**output) for modality, output in value.items()}
-        return value
-
-
-class Layout(NamedTuple):
-    """How the tokens of one image or video divide."""
-
-    frames: int
-    per_frame: int
-    is_video: bool
+from tokensieve.integrations.transformers import _checks
+from tokensieve.integrations.transformers._features import Features
+from tokensieve.integrations.transformers._inputs import FEATURES, PrunedInputs
+from tokensieve.integrations.transformers._transfers import to_device, to_host
 
 
 class Item(NamedTuple):
-    """One image or video."""
+    """The patches of one image or video."""
 
     row: int
     places: Tensor
@@ -51,32 +35,31 @@ class Item(NamedTuple):
         return self.tokens if self.is_video else self.tokens.flatten(0, 1)[None]
 
 
-Chooser = Callable[[Item], Tensor]
-"""It gives the `[T, P]` mask of the tokens to keep."""
+Chooser = Callable[[Sequence[Item]], list[Tensor]]
+"""For each item, it gives the `[T, P]` mask of the tokens to keep."""
 
 
 class Encoded(NamedTuple):
     """What the vision encoder made of all the images, or of all the videos."""
 
     output: Any
+    features: Features
     placeholders: Tensor
     """`[B, L]` bool: the tokens that its rows replace, in order."""
 
-    @property
-    def rows(self) -> Tensor:
-        features = self.output.pooler_output
-        return features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat(features)
+    def kept_rows(self, kept: Tensor) -> Tensor:
+        return kept[self.placeholders].nonzero()[:, 0]
 
-    def keep(self, kept: Tensor) -> "Encoded":
+    def for_model(self, kept: Tensor) -> Any:
         from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-        mask, staying = kept[self.placeholders], self.placeholders & kept
-        counts = [count for count in staying.sum(1).tolist() if count]
-        rows = _rows_in(mask, self.output.pooler_output, counts)
+        index = self.kept_rows(kept)
+        counts = [count for count in (self.placeholders & kept).sum(1).tolist() if count]
+        rows = self.features.for_model(index, counts)
         if (levels := getattr(self.output, "deepstack_features", None)) is None:
-            return Encoded(BaseModelOutputWithPooling(pooler_output=rows), staying)
-        levels = [_rows_in(mask, level, counts) for level in levels]
-        return Encoded(type(self.output)(pooler_output=rows, deepstack_features=levels), staying)
+            return BaseModelOutputWithPooling(pooler_output=rows)
+        levels = [Features(level).for_model(index, counts) for level in levels]
+        return type(self.output)(pooler_output=rows, deepstack_features=levels)
 
 
 @dataclass(frozen=True)
@@ -86,44 +69,54 @@ class Prompts:
     """`[B, L]` bool: false for padding."""
     positions: Tensor
     """`[B, L]`, or `[3, B, L]` for time, height and width."""
+    per_token: dict[str, Tensor]
+    """The family's other `[B, L]` inputs."""
     items: list[Item]
+    """In the order of the prompts."""
     encoded: dict[str, Encoded]
     pad_id: int
+    window: int | None
+    device: torch.device
     embed: nn.Module | None
     """The input embeddings, if the model takes no encoder outputs and we must merge them in."""
     others: dict[str, Any]
     """Inputs that pruning does not concern."""
 
     def select(self, choose: Chooser) -> Tensor:
-        """`[B, L]` bool: the text, and the chosen tokens of each item."""
+        """`[B, L]` bool: the text, the separators, and the chosen tokens of each item."""
         kept = self.attended.clone()
-        for item in self.items:
-            kept[item.row, item.places] = choose(item).to(kept.device)
-        return kept
+        for item, mask in zip(self.items, to_host(choose(self.items)), strict=True):
+            kept[item.row, item.places] = mask
+        # The answer is predicted from a prompt's last token, even if that is a patch.
+        return kept | (self.attended & (self.attended.flip(1).cumsum(1).flip(1) == 1))
 
     def keep(self, kept: Tensor) -> PrunedInputs:
         stays = self._left_padded(kept)
 
-        def moved(values: Tensor, padding: int) -> Tensor:
+        def moved(values: Tensor, padding: int = 0) -> Tensor:
             result = values.new_full((*values.shape[:-2], *stays.shape), padding)
             result[..., stays] = values[..., kept]
             return result
 
-        ids, positions = moved(self.ids, self.pad_id), moved(self.positions, 0)
+        ids, positions = moved(self.ids, self.pad_id), moved(self.positions)
+        _checks.within_window(self.window, positions, stays)
         if positions.ndim == 3:  # Attention masks are built from a first row that has no gaps.
             positions = torch.cat([counted(stays)[None], positions])
+        tokens = {"input_ids": ids, "attention_mask": stays.long(), "position_ids": positions}
+        tokens |= {name: moved(values) for name, values in self.per_token.items()}
         inputs = PrunedInputs(
-            self.others, input_ids=ids, attention_mask=stays.long(), position_ids=positions
+            self.others, **{name: to_device(x, self.device) for name, x in tokens.items()}
         )
-        inputs.kept = kept
+        inputs.kept = to_device(kept, self.device)
 
-        encoded = {name: whole.keep(kept) for name, whole in self.encoded.items()}
+        left = {name: x for name, x in self.encoded.items() if (x.placeholders & kept).any()}
         if self.embed is not None:
-            inputs["inputs_embeds"] = embeds = self.embed(ids)
-            for part in encoded.values():
-                embeds[moved(part.placeholders, False)] = part.rows.to(embeds)
-        elif encoded:
-            inputs["mm_encoder_outputs"] = {name: part.output for name, part in encoded.items()}
+            inputs["inputs_embeds"] = embeds = self.embed(inputs["input_ids"])
+            for part in left.values():
+                places = to_device(moved(part.placeholders).nonzero(), embeds.device)
+                embeds[places.unbind(1)] = part.features.gather(part.kept_rows(kept)).to(embeds)
+        elif left:
+            inputs[FEATURES] = {name: part.for_model(kept) for name, part in left.items()}
         return inputs
 
     def _left_padded(self, kept: Tensor) -> Tensor:
@@ -134,16 +127,9 @@ class Prompts:
         # in plain positions for the start of another sequence. One token of padding prevents that.
         if self.positions.ndim == 2 and counts.min() == width and not kept.equal(self.attended):
             width += 1
-        return torch.arange(width, device=kept.device) >= width - counts
+        return torch.arange(width) >= width - counts
 
 
 def counted(attended: Tensor) -> Tensor:
     """`[B, L]` positions as `generate` numbers text: 0, 1, 2, ..., and 0 for padding."""
     return (attended.cumsum(1) - 1).masked_fill(~attended, 0)
-
-
-def _rows_in(mask: Tensor, features: Tensor | Sequence[Tensor], counts: list[int]) -> Any:
-    """Of the type that they came in. No part spans two prompts, which `generate` may repeat."""
-    if isinstance(features, Tensor):  # [tiles, P, D]. Tiles are of one size, so each token is one.
-        return features.flatten(0, -2)[mask.to(features.device), None]
-    return list(torch.cat(list(features))[mask.to(features[0].device)].split(counts))
