@@ -31,5 +31,5 @@ def clamp(value: tl.tensor, most: tl.tensor) -> tl.tensor:
 def step_of(
     steps_ptr: tl.tensor | None, stride: tl.tensor, row: tl.tensor, step: tl.tensor
 ) -> tl.tensor:
-    """A row's step: its entry, or else `step`. It is clamped, so that it cannot wrap."""
-    return clamp(entry(steps_ptr, stride, row, step), MAX_INT32)
+    """`step` plus the row's entry, clamped so that it cannot wrap."""
+    return clamp(tl.minimum(entry(steps_ptr, stride, row, 0), MAX_INT32) + step, MAX_INT32)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+LAST_STEP = 2**31 - 1
+
 
 def is_allowed(logits: Tensor) -> Tensor:
     """False for NaN, −inf and the dtype's minimum, with which models rule a class out."""
@@ -10,10 +12,9 @@ def is_allowed(logits: Tensor) -> Tensor:
 
 
 def steps_of(seeds: Tensor, step_index: int, row_steps: Tensor | None) -> Tensor:
-    """`[B]`, each row's step. It is clamped, so that it cannot wrap in a word of Philox's."""
-    if row_steps is None:
-        return torch.zeros_like(seeds, dtype=torch.int64) + step_index
-    return row_steps.long().clamp(0, 2**31 - 1)
+    """`[B]`, `step_index` plus each row's own, clamped so that it cannot wrap in 32 bits."""
+    own = (torch.zeros_like(seeds) if row_steps is None else row_steps).long()
+    return (own.clamp(max=LAST_STEP) + step_index).clamp(0, LAST_STEP)
 
 
 def best_masked(rank: Tensor, masked: Tensor, counts: Tensor | int) -> Tensor:

@@ -102,7 +102,7 @@ def step(
     layer_penalty_factor: float,
     position_temperature: float,
 ) -> None:
-    """Predict and reveal, with Philox noise. `row_steps` replaces `step_index`."""
+    """Predict and reveal, with Philox noise. A row is at step `step_index + row_steps[row]`."""
     cells, steps = all_cells(tokens), steps_of(seeds, step_index, row_steps)
     c = logits_of(cells, c_logits, c_offsets)
     u = None if u_logits is None else logits_of(cells, u_logits, u_offsets)

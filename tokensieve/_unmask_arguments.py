@@ -1,4 +1,4 @@
-"""The argument checks of `tokensieve.unmask`."""
+"""The argument checks of `tokensieve.unmask`. `tokensieve.text_diffusion` shares many."""
 
 import math
 
@@ -16,11 +16,7 @@ MAX_FLOAT = 1e30  # It and its inverse are well within float32.
 def canvas(tokens: Tensor) -> None:
     _validate.indices("tokens", tokens, "[B, C, T]")
     _limits("tokens", tokens)
-    strides = tokens.stride()
-    if tokens.numel() and any(strides[i] == 0 and tokens.shape[i] > 1 for i in range(3)):
-        raise ValueError(
-            f"tokens is written in place, so its cells must not share memory, got strides {strides}"
-        )
+    _validate.writable("tokens", tokens)
 
 
 def branches(
@@ -34,18 +30,44 @@ def branches(
     _logits("c_logits", c_logits, backend, tokens)
     if guidance_scale == 0:
         return None
+    u_logits = required(u_logits, guidance_scale)
+    _logits("u_logits", u_logits, backend, tokens)
+    alike(u_logits, "c_logits", c_logits, whole=tokens is None)
+    return _ops.detached(u_logits)
+
+
+def required(u_logits: Tensor | None, guidance_scale: float) -> Tensor:
     if u_logits is None:
         raise TypeError(f"u_logits may be None only if guidance_scale is 0, got {guidance_scale}")
-    _logits("u_logits", u_logits, backend, tokens)
-    _validate.on_device("u_logits", u_logits, c_logits.device)
-    if u_logits.dtype != c_logits.dtype:
-        raise TypeError(f"u_logits must be {c_logits.dtype}, as c_logits is, got {u_logits.dtype}")
-    if u_logits.shape != c_logits.shape if tokens is None else u_logits.size(3) != c_logits.size(3):
+    return u_logits
+
+
+def alike(u_logits: Tensor, name: str, logits: Tensor, whole: bool = True) -> None:
+    """In device, dtype and classes, and if `whole` in every size."""
+    _validate.on_device("u_logits", u_logits, logits.device)
+    if u_logits.dtype != logits.dtype:
+        raise TypeError(f"u_logits must be {logits.dtype}, as {name} is, got {u_logits.dtype}")
+    if u_logits.shape != logits.shape if whole else u_logits.size(-1) != logits.size(-1):
         raise ValueError(
-            f"u_logits must match c_logits, of shape {list(c_logits.shape)}, "
-            f"got {list(u_logits.shape)}"
+            f"u_logits must match {name}, of shape {list(logits.shape)}, got {list(u_logits.shape)}"
         )
-    return _ops.detached(u_logits)
+
+
+def classes(name: str, logits: Tensor) -> None:
+    vocabulary = logits.shape[-1]
+    if not 2 <= vocabulary <= MAX_VOCABULARY:
+        raise ValueError(f"{name} must have 2 to {MAX_VOCABULARY:,} classes, got {vocabulary:,}")
+
+
+def number_or_rows(
+    name: str, value: int | Tensor, low: int, tokens: Tensor
+) -> tuple[int, Tensor | None]:
+    """An int on the host and None, or else 0 and a `[B]` tensor that the kernels clamp."""
+    if isinstance(value, Tensor) and (value.ndim or value.device == tokens.device):
+        vector = value if value.ndim else value.expand(tokens.shape[0])
+        per_row(tokens, **{name: vector})
+        return 0, vector
+    return _validate.integer(name, value, low, _validate.MAX_INT32), None
 
 
 def per_row(tokens: Tensor, **vectors: Tensor) -> None:
@@ -62,12 +84,15 @@ def predictions(tokens: Tensor, pred_tokens: Tensor, scores: Tensor, backend: st
     _validate.indices("pred_tokens", pred_tokens, "[B, C, T]", tokens.device)
     _validate.floats("scores", scores, "[B, C, T]", backend)
     _validate.on_device("scores", scores, tokens.device)
-    for name, value in (("pred_tokens", pred_tokens), ("scores", scores)):
-        if value.shape != tokens.shape:
-            raise ValueError(
-                f"{name} must have the shape of tokens, {list(tokens.shape)}, "
-                f"got {list(value.shape)}"
-            )
+    like_tokens("pred_tokens", pred_tokens, tokens)
+    like_tokens("scores", scores, tokens)
+
+
+def like_tokens(name: str, value: Tensor, tokens: Tensor) -> None:
+    if value.shape != tokens.shape:
+        raise ValueError(
+            f"{name} must have the shape of tokens, {list(tokens.shape)}, got {list(value.shape)}"
+        )
 
 
 def factor(name: str, value: float) -> float:
@@ -81,9 +106,10 @@ def temperature(name: str, value: float) -> float:
 
 
 def top_k(ratio: float, vocabulary: int) -> int:
-    if not 0 < _validate.real("top_k_ratio", ratio) <= 1:
-        raise ValueError(f"top_k_ratio must be a fraction in (0, 1], got {ratio}")
-    return math.ceil(float(ratio) * vocabulary)
+    ratio = _validate.real("top_k_ratio", ratio)
+    if not 0 < ratio <= 1:
+        raise ValueError(f"top_k_ratio must be a fraction in (0, 1], got {ratio:g}")
+    return math.ceil(ratio * vocabulary)
 
 
 def ramp(num_step: int, t_shift: float) -> tuple[int, float]:
@@ -100,9 +126,8 @@ def generator(value: object) -> None:
 def _logits(name: str, logits: Tensor, backend: str, tokens: Tensor | None) -> None:
     _validate.floats(name, logits, "[B, C, T, V]", backend)
     _limits(name, logits)
-    rows, codebooks, frames, vocabulary = logits.shape
-    if not 2 <= vocabulary <= MAX_VOCABULARY:
-        raise ValueError(f"{name} must have 2 to {MAX_VOCABULARY:,} classes, got {vocabulary:,}")
+    classes(name, logits)
+    rows, codebooks, frames, _ = logits.shape
     if tokens is not None:
         _validate.on_device(name, logits, tokens.device)
         b, c, t = tokens.shape

@@ -4,7 +4,7 @@ A canvas of C codebooks × T frames starts fully masked. Each step predicts a to
 for every cell, and reveals the most confident cells. `step` does both for a ragged batch of B
 requests. The other four functions are drop-ins for those of the M* engine's OmniVoice port.
 
-Ops on tensors take `backend`: `"auto"` is Triton for GPU tensors and the reference elsewhere.
+Ops on tensors take `backend`: `"auto"` is Triton for GPU tensors and PyTorch elsewhere.
 Logits are float32, float16 or bfloat16 with any strides, and the reference also takes float64.
 """
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tokensieve import _ops, _unmask_arguments, _validate
 from tokensieve._ops import Backend
+from tokensieve._validate import MAX_INT32
 from tokensieve.reference import unmask as reference
 from tokensieve.reference.fast import unmask as fast
 
@@ -33,7 +34,6 @@ __all__ = [
 ]
 
 _TOP_K_RATIO = 0.1
-_MAX_INT32 = 2**31 - 1
 
 
 @_ops.public(varying="step_index")
@@ -97,15 +97,9 @@ def step(
     vocabulary = c_logits.shape[-1]
     mask_id = _validate.integer("mask_id", mask_id, 0, vocabulary - 1)
 
-    row_steps = None
-    if isinstance(step_index, Tensor) and (step_index.ndim or step_index.device == tokens.device):
-        row_steps = step_index if step_index.ndim else step_index.expand(tokens.shape[0])
-        step_index = 0
-    step_index = _validate.integer("step_index", step_index, 0, _MAX_INT32)
+    step_index, row_steps = check.number_or_rows("step_index", step_index, 0, tokens)
     check.per_row(tokens, reveal_counts=reveal_counts, seeds=seeds)
-    optional = {
-        "step_index": row_steps, "lengths": lengths, "c_offsets": c_offsets, "u_offsets": u_offsets
-    }  # fmt: skip
+    optional = {"lengths": lengths, "c_offsets": c_offsets, "u_offsets": u_offsets}
     check.per_row(tokens, **{name: value for name, value in optional.items() if value is not None})
 
     class_temperature = check.temperature("class_temperature", class_temperature)
@@ -257,8 +251,8 @@ def apply_reveal(
     check = _unmask_arguments
     check.canvas(tokens)
     check.predictions(tokens, pred_tokens, scores, backend)
-    count = _validate.integer("reveal_count", reveal_count, -_MAX_INT32, _MAX_INT32)
-    mask_id = _validate.integer("audio_mask_id", audio_mask_id, 0, _MAX_INT32)
+    count = _validate.integer("reveal_count", reveal_count, -MAX_INT32, MAX_INT32)
+    mask_id = _validate.integer("audio_mask_id", audio_mask_id, 0, MAX_INT32)
     penalty = check.factor("layer_penalty_factor", layer_penalty_factor)
     temperature = check.temperature("position_temperature", position_temperature)
     check.generator(generator)

@@ -72,7 +72,7 @@ def step(
     layer_penalty_factor: float,
     position_temperature: float,
 ) -> None:
-    """Predict and reveal, with Philox noise. `row_steps` replaces `step_index`."""
+    """Predict and reveal, with Philox noise. A row is at step `step_index + row_steps[row]`."""
     noise = Noise(None, *with_stride(seeds), *with_stride(row_steps))
     with _device.enter(tokens.device) as gpu:
         predicted, confidence = predict(

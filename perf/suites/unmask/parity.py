@@ -10,6 +10,7 @@ from tokensieve import _unmask_arguments, unmask
 from tokensieve._ops import Backend
 from tokensieve.perf.harness.parity import ParityError, require_close, require_equal
 from tokensieve.reference import unmask as reference
+from tokensieve.reference._masked import steps_of
 
 TOLERANCE = 1e-5
 """A log-probability x may be off by this times (1 + |g|)·(1 + |x|), and noise by this."""
@@ -29,11 +30,8 @@ def verify_step(
     oracle = reference.guided_log_probs(
         widened(c), u if u is None else widened(u), mask_id, guidance
     )
-    keys = (
-        cells,
-        o["seeds"],
-        (torch.zeros_like(o["seeds"]).long() + o["step_index"]).clamp(0, 2**31 - 1),
-    )
+    zeros = torch.zeros_like(o["seeds"], dtype=torch.int64)
+    keys = cells, o["seeds"], steps_of(zeros, 0, zeros + o["step_index"])
 
     def run(counts: Tensor) -> Tensor:
         arguments = {**options, "reveal_counts": counts, "backend": backend}
@@ -81,22 +79,24 @@ def require_tokens(
 ) -> None:
     """Each of `[N]` tokens may be in its top k, and no class that is surely there beats it."""
     vocabulary = log_probs.shape[-1]
-    _refuse(
+    refuse_tokens(
         "are the mask, or no class", (tokens < 0) | (tokens >= vocabulary) | (tokens == mask_id)
     )
     alive = log_probs.amax(-1) > -torch.inf
-    _refuse("of empty cells are not the lowest class", ~alive & (tokens != int(mask_id == 0)))
+    refuse_tokens("of empty cells are not the lowest class", ~alive & (tokens != int(mask_id == 0)))
 
     at, slack = tokens.long()[:, None], _slack(log_probs, guidance)
     low, high = log_probs - slack, log_probs + slack
     own = high.gather(1, at)
-    _refuse("have probability 0", alive & own[:, 0].isinf())
-    _refuse(f"are outside the top {top_k}", (low > own).sum(1) >= top_k)
+    refuse_tokens("have probability 0", alive & own[:, 0].isinf())
+    refuse_tokens(f"are outside the top {top_k}", (low > own).sum(1) >= top_k)
     if noise is not None:
         first_out = high.topk(min(top_k + 1, vocabulary)).values[:, -1:]  # The mask, at the worst.
         rivals = (low / temperature + noise).where(low > first_out, -torch.inf)
         best = rivals.amax(1, keepdim=True)
-        _refuse("did not win the draw", best > own / temperature + noise.gather(1, at) + TOLERANCE)
+        refuse_tokens(
+            "did not win the draw", best > own / temperature + noise.gather(1, at) + TOLERANCE
+        )
 
 
 def require_confidence(actual: Tensor, plain: Tensor, oracle: Tensor) -> float:
@@ -125,6 +125,6 @@ def _slack(values: Tensor, guidance: float) -> Tensor:
     return (TOLERANCE * (1 + abs(guidance)) * (1 + values.abs())).nan_to_num(posinf=0)
 
 
-def _refuse(fault: str, wrong: Tensor) -> None:
+def refuse_tokens(fault: str, wrong: Tensor) -> None:
     if wrong.any():
         raise ParityError(f"{int(wrong.sum())} of {wrong.numel()} tokens {fault}")

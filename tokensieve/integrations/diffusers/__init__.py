@@ -1,4 +1,4 @@
-"""Step caches for diffusers' transformers and pipelines.
+"""Step caches for diffusers' transformers and pipelines, and a fused scheduler for text.
 
 | File | Job |
 |---|---|
@@ -7,6 +7,7 @@
 | `_clock` | tells a call's step and branch |
 | `_forward` | stands in for the blocks during a call |
 | `_signals` | reads what TeaCache compares |
+| `_scheduler` | decodes LLaDA 2's blocks |
 """
 
 from typing import Any
@@ -19,12 +20,13 @@ from tokensieve.step_cache import Calibrator, FirstBlockCache, MagCache, TeaCach
 try:
     from tokensieve.integrations.diffusers import _attachment
     from tokensieve.integrations.diffusers._families import Family, family_of
+    from tokensieve.integrations.diffusers._scheduler import FusedBlockRefinementScheduler
 except ImportError as error:
     raise ImportError(
-        f'step caches need diffusers 0.43 or later: pip install ".[diffusers]" ({error})'
+        f'this integration needs diffusers 0.43 or later: pip install ".[diffusers]" ({error})'
     ) from error
 
-__all__ = ["Family", "disable_step_cache", "enable_step_cache"]
+__all__ = ["Family", "FusedBlockRefinementScheduler", "disable_step_cache", "enable_step_cache"]
 
 
 def enable_step_cache(

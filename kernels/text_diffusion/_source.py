@@ -1,0 +1,104 @@
+"""Which positions are open, and their guided logits. A program's grid starts (position, row)."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokensieve.kernels._logits import Cell, guide, load_pair
+from tokensieve.kernels._primitives import INFINITY
+
+
+class Source(NamedTuple):
+    """A step's inputs. `_b`, `_l` and `_v` are strides."""
+
+    tokens: Tensor
+    tokens_b: int
+    tokens_l: int
+    editable: Tensor | None
+    editable_b: int
+    editable_l: int
+    c: Tensor
+    c_b: int
+    c_l: int
+    c_v: int
+    u: Tensor | None
+    u_b: int
+    u_l: int
+    u_v: int
+    guidance: float
+    mask_id: int
+    edits: int
+    """1 if revealed positions may change. With no `editable`, all of them may."""
+
+
+def source_of(
+    tokens: Tensor,
+    edits: bool,
+    editable: Tensor | None,
+    c: Tensor,
+    u: Tensor | None,
+    guidance: float,
+    mask_id: int,
+) -> Source:
+    def strided(tensor: Tensor | None, dimensions: int) -> tuple[Tensor | int | None, ...]:
+        return tensor, *((0,) * dimensions if tensor is None else tensor.stride())
+
+    canvas = *strided(tokens, 2), *strided(editable, 2)
+    return Source._make((*canvas, *strided(c, 3), *strided(u, 3), guidance, mask_id, int(edits)))
+
+
+@triton.jit
+def own_index() -> tl.tensor:
+    """This program's position in a contiguous `[B, L]`."""
+    return tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+
+
+@triton.jit
+def _own(first_ptr: tl.tensor, row_stride: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    position, row = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    return first_ptr + row * row_stride + position * stride
+
+
+@triton.jit
+def own_token(source: Source) -> tl.tensor:
+    return tl.load(_own(source.tokens, source.tokens_b, source.tokens_l))
+
+
+@triton.jit
+def is_closed(source: Source) -> tl.tensor:
+    """Whether this step cannot change the program's position, whose logits are then not read."""
+    editable = tl.cast(source.edits, tl.int32)
+    if source.editable is not None:
+        editable &= tl.load(_own(source.editable, source.editable_b, source.editable_l)).to(
+            tl.int32
+        )
+    return (own_token(source) != source.mask_id) & (editable == 0)
+
+
+@triton.jit
+def load_block(
+    source: Source,
+    floors_ptr: tl.tensor | None,
+    start: tl.tensor,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Guided logits from class `start`. They are −inf if ruled out, or below the floor."""
+    cell = Cell(
+        _own(source.c, source.c_b, source.c_l),
+        source.c_v,
+        None if source.u is None else _own(source.u, source.u_b, source.u_l),
+        source.u_v,
+        source.guidance,
+    )
+    classes = start + tl.arange(0, BLOCK)
+    x, u = load_pair(cell, classes, None if V % BLOCK == 0 else classes < V)
+    if source.u is not None:
+        x = tl.where(tl.maximum(x, u) == INFINITY, INFINITY, guide(cell, x, u))
+    if (start <= source.mask_id) & (start + BLOCK > source.mask_id):
+        x = tl.where(classes == source.mask_id, -INFINITY, x)
+    if floors_ptr is not None:
+        x = tl.where(x >= tl.load(floors_ptr + own_index()), x, -INFINITY)
+    return x

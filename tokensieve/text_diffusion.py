@@ -1,0 +1,170 @@
+"""The decoding step of text diffusion models, such as LLaDA, LLaDA 2, Dream and SDAR.
+
+A block of L positions starts masked. Each step predicts a token from V classes for every masked
+position, and reveals the confident ones. `step` does both, for a batch of B rows.
+"""
+
+from typing import TYPE_CHECKING, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from tokensieve import _ops, _validate
+from tokensieve import _unmask_arguments as check
+from tokensieve._ops import Backend
+from tokensieve.reference import text_diffusion as reference
+from tokensieve.reference.fast import text_diffusion as fast
+from tokensieve.reference.text_diffusion import Step
+
+if TYPE_CHECKING:
+    import tokensieve.kernels.text_diffusion as kernels
+else:
+    kernels = _ops.LazyModule("tokensieve.kernels.text_diffusion")
+
+__all__ = ["Step", "step"]
+
+Score = Literal["probability", "untempered", "margin", "entropy"]
+_SCORES = get_args(Score)
+
+
+@_ops.public(varying="step_index")
+def step(
+    tokens: Tensor,
+    logits: Tensor,
+    *,
+    mask_id: int,
+    seeds: Tensor,
+    step_index: int | Tensor,
+    reveal_counts: int | Tensor = 1,
+    threshold: float | None = None,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    score: Score = "probability",
+    u_logits: Tensor | None = None,
+    guidance_scale: float = 0.0,
+    edit_threshold: float | None = None,
+    editable: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Step:
+    """Predict each masked position, and reveal the confident ones of each row, in place.
+
+    Noise depends only on the seed, step and position, so a request gives the same tokens alone and
+    in any batch. A class that is NaN, −inf or the dtype's minimum has probability 0. A position
+    with no class left, or with a logit of +inf, gets confidence −inf and the lowest class that is
+    not the mask.
+
+    Args:
+        tokens: `[B, L]` int64 or int32.
+        logits: `[B, L, V]` float32, float16 or bfloat16, with any strides.
+        mask_id: The class that marks a masked position. It is never predicted.
+        seeds: `[B]` int64 or int32, on the tokens' device.
+        step_index: An int, or a `[B]` or 0-d tensor, with which one CUDA graph serves all steps.
+        reveal_counts: Likewise. So many of the most confident are revealed, or all that are masked.
+        threshold: Any masked position whose confidence is above it is revealed too.
+        temperature: 0 takes the likeliest class. Above 0, the token is sampled.
+        top_k: Sampling is from the k likeliest classes, and any tied with the last.
+        top_p: And of those, from the fewest likeliest whose probability exceeds p. In [0, 1].
+        score: The confidence. `"probability"` is that of the token as it was sampled,
+            `"untempered"` its plain softmax, `"margin"` the largest probability less the second,
+            and `"entropy"` is Σ p·log p.
+        u_logits: Unconditional logits, like `logits`. With no guidance they are unused.
+        guidance_scale: g in c + g·(c − u).
+        edit_threshold: A revealed position is rewritten if it has another prediction above this.
+        editable: `[B, L]` bool, where edits are allowed. The default is everywhere.
+        backend: `"auto"` is Triton for GPU tensors, and PyTorch elsewhere.
+
+    Example:
+        >>> tokens = torch.tensor([[1, 3, 3]])  # 3 is the mask
+        >>> logits = torch.tensor([[[0.0, 0, 0, 0], [1, 0, 0, 0], [0, 0, 5, 0]]])
+        >>> result = step(tokens, logits, mask_id=3, seeds=torch.tensor([7]), step_index=0)
+        >>> tokens, result.predicted, result.done
+        (tensor([[1, 3, 2]]), tensor([[1, 0, 2]]), tensor([False]))
+    """
+    _check_tokens(tokens)
+    guidance_scale = check.factor("guidance_scale", guidance_scale)
+    _check_logits("logits", logits, tokens, backend)
+    if guidance_scale:
+        u_logits = check.required(u_logits, guidance_scale)
+        _check_logits("u_logits", u_logits, tokens, backend)
+        check.alike(u_logits, "logits", logits)
+    vocabulary = logits.shape[-1]
+    mask_id = _validate.integer("mask_id", mask_id, 0, vocabulary - 1)
+    check.per_row(tokens, seeds=seeds)
+    steps = check.number_or_rows("step_index", step_index, 0, tokens)
+    counts = check.number_or_rows("reveal_counts", reveal_counts, -_validate.MAX_INT32, tokens)
+
+    temperature = check.temperature("temperature", temperature)
+    top_k = vocabulary if top_k is None else _validate.integer("top_k", top_k, 1)
+    top_p = 1.0 if top_p is None else _validate.fraction("top_p", top_p, closed=True)
+    if not isinstance(score, str) or score not in _SCORES:
+        raise ValueError(f"score must be one of {', '.join(map(repr, _SCORES))}, got {score!r}")
+    if threshold is not None:
+        threshold = check.factor("threshold", threshold)
+    if edit_threshold is not None:
+        edit_threshold = check.factor("edit_threshold", edit_threshold)
+    if editable is not None:
+        _check_editable(editable, tokens)
+
+    if not tokens.numel():
+        predicted, confidence, changed, done = _empty_step(tokens, logits)
+        return Step(predicted, confidence, changed, done.fill_(True))
+    return Step(
+        *_step(
+            tokens, _ops.detached(logits),
+            _ops.detached(u_logits) if guidance_scale and u_logits is not None else None,
+            mask_id, seeds, *steps, *counts, threshold, temperature,
+            top_k if top_k < vocabulary else None, top_p if top_p < 1 else None, score,
+            guidance_scale, edit_threshold, editable, backend,
+        )
+    )  # fmt: skip
+
+
+def _check_tokens(tokens: Tensor) -> None:
+    _validate.indices("tokens", tokens, "[B, L]")
+    if tokens.shape[0] > check.MAX_ROWS or tokens.shape[1] > check.MAX_CELLS:
+        raise ValueError(
+            f"tokens may have {check.MAX_ROWS:,} rows of {check.MAX_CELLS:,} positions, "
+            f"got shape {list(tokens.shape)}"
+        )
+    _validate.writable("tokens", tokens)
+
+
+def _check_logits(name: str, logits: Tensor, tokens: Tensor, backend: str) -> None:
+    _validate.floats(name, logits, "[B, L, V]", backend)
+    _validate.on_device(name, logits, tokens.device)
+    check.classes(name, logits)
+    if logits.shape[:2] != tokens.shape:
+        raise ValueError(
+            f"{name} must have shape [{tokens.shape[0]}, {tokens.shape[1]}, V] to match tokens, "
+            f"got {list(logits.shape)}"
+        )
+
+
+def _check_editable(editable: Tensor, tokens: Tensor) -> None:
+    if _validate.tensor("editable", editable, "[B, L]").dtype != torch.bool:
+        raise TypeError(f"editable must be bool, got {editable.dtype}")
+    _validate.on_device("editable", editable, tokens.device)
+    check.like_tokens("editable", editable, tokens)
+
+
+def _empty_step(
+    tokens: Tensor, logits: Tensor, *_: object
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    changed = tokens.new_empty(tokens.shape, dtype=torch.bool)
+    predicted = tokens.new_empty(tokens.shape, dtype=torch.int64)
+    return predicted, _ops.empty_scores(logits), changed, changed.new_empty(tokens.shape[0])
+
+
+_step = _ops.define(
+    "text_diffusion_step(Tensor(a!) tokens, Tensor logits, Tensor? u_logits, SymInt mask_id, "
+    "Tensor seeds, SymInt step_index, Tensor? row_steps, SymInt reveal_count, Tensor? row_counts, "
+    "float? threshold, float temperature, SymInt? top_k, float? top_p, str score, "
+    "float guidance_scale, float? edit_threshold, Tensor? editable, str backend) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    fake=_empty_step,
+    reference=reference.step,
+    triton=kernels.step,
+    fast=fast.step,
+    varying="step_index",
+)
