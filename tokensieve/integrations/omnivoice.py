@@ -5,11 +5,12 @@ import importlib.metadata
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tokensieve import _validate, unmask
 from tokensieve._ops import Backend
+from tokensieve.integrations import _speech
+from tokensieve.integrations._graphs import Graphs, require_capturable
 from tokensieve.integrations._modules import unwrapped
 
 try:
@@ -35,11 +36,16 @@ _SETTINGS = {
 }  # fmt: skip
 
 
-def enable_fused_step(model: nn.Module, *, backend: Backend = "auto") -> None:
+def enable_fused_step(
+    model: nn.Module, *, backend: Backend = "auto", cuda_graph: bool = False
+) -> None:
     """Make this model decode through `unmask.step`. Other instances are left alone.
 
     With both temperatures at 0 it gives OmniVoice's own tokens, but for exact and near ties. Above
     0 it samples from the same distribution with noise of its own, which `torch.manual_seed` fixes.
+
+    With `cuda_graph`, the forward pass and the step are captured once for each size of batch and
+    length, rounded up, and replayed at every step. The whole model must be on one GPU.
 
     Example:
         >>> enable_fused_step(model)  # doctest: +SKIP
@@ -51,8 +57,12 @@ def enable_fused_step(model: nn.Module, *, backend: Backend = "auto") -> None:
     _validate.backend_name(backend)
     _require_known_loop(type(model))
     _require_no_override(model)
+    graphs = Graphs() if _validate.flag("cuda_graph", cuda_graph) else None
+    if graphs is not None:
+        _require_padding_is_hidden(model)
+        require_capturable(model)
     disable_fused_step(model)
-    vars(model)[_LOOP] = _Loop(model, backend, vars(model).get(_LOOP))
+    vars(model)[_LOOP] = _Loop(model, backend, vars(model).get(_LOOP), graphs)
 
 
 def disable_fused_step(model: nn.Module) -> None:
@@ -88,6 +98,13 @@ def _require_no_override(model: nn.Module) -> None:
             )
 
 
+def _require_padding_is_hidden(model: Any) -> None:
+    """Other attention functions add OmniVoice's boolean mask to the scores, or sync to read it."""
+    attention = model.llm.config._attn_implementation
+    if attention != "sdpa":
+        raise ValueError(f"cuda_graph=True needs attn_implementation='sdpa', got {attention!r}")
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class _Loop:
     """An object and not a closure, so that a copy of the model decodes with its own weights."""
@@ -95,6 +112,7 @@ class _Loop:
     model: Any
     backend: Backend
     replaced: Any
+    graphs: Graphs | None = None
 
     def __call__(self, task: Any, gen_config: Any) -> list[Tensor]:
         model, config, lengths = self.model, gen_config, task.target_lens
@@ -108,57 +126,14 @@ class _Loop:
             model._prepare_inference_inputs(*request, config.denoise)
             for request in zip(*requests, task.instructs, strict=True)
         ]
-        batch = _Batch(prompts, lengths, mask_id)
-        seeds = torch.randint(2**62, (len(lengths),), device=model.device)
-
-        for step, counts in enumerate(torch.tensor(schedules, device=model.device).T):
-            logits = model(**batch.inputs).logits.to(model.device)
-            unmask.step(
-                batch.canvas,
-                *logits.chunk(2),
-                mask_id=mask_id,
-                reveal_counts=counts,
-                seeds=seeds,
-                step_index=step,
-                lengths=batch.lengths,
-                c_offsets=batch.offsets,
-                guidance_scale=config.guidance_scale,
-                class_temperature=max(config.class_temperature, 0),
-                layer_penalty_factor=config.layer_penalty_factor,
-                position_temperature=max(config.position_temperature, 0),
-                backend=self.backend,
-            )
-            batch.copy_canvas_into_prompts()
-        return [row[:, :n].clone() for row, n in zip(batch.canvas, lengths, strict=True)]
-
-
-class _Batch:
-    """The model's 2·B rows: each prompt, which ends with its target, and then each target alone.
-
-    The targets alone are the canvas, so a step has only to copy them to the prompts' ends.
-    """
-
-    def __init__(self, prompts: list[dict[str, Tensor]], lengths: list[int], mask_id: int) -> None:
-        count, first = len(prompts), prompts[0]["input_ids"]
-        sizes = [prompt["input_ids"].shape[-1] for prompt in prompts]
-        ids = first.new_full((2 * count, first.shape[1], max(sizes)), mask_id)
-        ends = first.new_tensor([*sizes, *lengths])
-        place = torch.arange(max(sizes), device=ids.device)
-        used = place < ends[:, None]
-
-        is_audio = used.clone()
-        for row, (prompt, size) in enumerate(zip(prompts, sizes, strict=True)):
-            ids[row, :, :size], is_audio[row, :size] = prompt["input_ids"], prompt["audio_mask"]
-        sees = used[:, None, :, None] & used[:, None, None, :]
-        sees[count:].diagonal(dim1=2, dim2=3).fill_(True)  # As in OmniVoice's own batch.
-
-        self.inputs = {"input_ids": ids, "audio_mask": is_audio, "attention_mask": sees}
-        self.canvas = ids[count:, :, : max(lengths)]
-        self.lengths, self.offsets = ends[count:], ends[:count] - ends[count:]
-        frame = place - self.offsets[:, None]
-        self._prompts, self._is_target = ids[:count], ((frame >= 0) & used[:count])[:, None]
-        self._frames = frame.clamp(0, max(lengths) - 1)[:, None].expand_as(self._prompts)
-
-    def copy_canvas_into_prompts(self) -> None:
-        targets = self.canvas.gather(2, self._frames)
-        torch.where(self._is_target, targets, self._prompts, out=self._prompts)
+        settings = _speech.Settings(
+            mask_id=mask_id,
+            guidance_scale=config.guidance_scale,
+            class_temperature=max(config.class_temperature, 0),
+            layer_penalty_factor=config.layer_penalty_factor,
+            position_temperature=max(config.position_temperature, 0),
+            backend=self.backend,
+        )
+        if self.graphs is not None:
+            _require_padding_is_hidden(model)
+        return _speech.decode(model, prompts, lengths, schedules, settings, self.graphs)

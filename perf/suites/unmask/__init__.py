@@ -24,7 +24,7 @@ from tokensieve.perf.harness.suite import (
     Workload,
     dtype_name,
 )
-from tokensieve.perf.suites.unmask import original
+from tokensieve.perf.suites.unmask import original, whole_step
 from tokensieve.perf.suites.unmask.parity import require_confidence, verify_step
 from tokensieve.reference import unmask as reference
 
@@ -306,6 +306,8 @@ SUITE = Suite(
         _case("262,144 classes, greedy", (1, 1, 2, 262_144), slow=True),
         _case("262,144 classes, sampled", (1, 1, 2, 262_144), slow=True, class_temperature=1.0),
         *streams.cases(_scene),
+        Case("a model's whole step in a graph", whole_step.graph_equals_the_plain_loop,
+             needs_gpu=True, streams=True),
         Case("more than 2³¹ elements", _over_two_billion_elements, needs_gpu=True),
     ],
     workloads=[

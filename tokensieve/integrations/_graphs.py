@@ -1,0 +1,117 @@
+"""A model's CUDA graphs: a bounded number in one memory pool, and never a stale one."""
+
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+MOST_GRAPHS = 16
+
+Work = TypeVar("Work", bound=Callable[[], None])
+
+
+def require_capturable(model: nn.Module) -> torch.device:
+    """The one GPU that holds all of the model, all of the time."""
+    for name, module in model.named_modules():
+        hook = getattr(module, "_hf_hook", None)
+        for part in getattr(hook, "hooks", [hook]):
+            if getattr(part, "offload", False) or type(part).__name__ == "CpuOffload":
+                raise ValueError(
+                    f"cuda_graph=True cannot capture an offloaded model, as {name or 'this'} is"
+                )
+    device = next(model.parameters()).device
+    for name, tensor in _weights(model):
+        if tensor.device != device or device.type != "cuda":
+            raise ValueError(
+                f"cuda_graph=True needs all of a model on one GPU: {name} is on {tensor.device}"
+            )
+    return device
+
+
+class Graphs:
+    """Each graph repeats some *work*, which owns the tensors that it reads and writes.
+
+    Work returns nothing, so nothing in the pool outlives a replay, and graphs replay in any order.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Callers would share a graph's tensors.
+        self._state: Hashable = None
+        self._capturer: Any = None
+        self._entries: OrderedDict[Hashable, tuple[Any, Any]] = OrderedDict()
+
+    def __reduce__(self) -> tuple[type["Graphs"], tuple[()]]:
+        """A copy of the model has weights of its own, so it starts with no graphs."""
+        return Graphs, ()
+
+    @contextmanager
+    def borrow(
+        self, model: nn.Module, key: Hashable, make: Callable[[], Work]
+    ) -> Iterator[tuple[Work, Callable[[], None]]]:
+        """The work for `key`, and its replay. Fresh work must be harmless to run."""
+        with self._lock:
+            state = _state_of(model)
+            if state != self._state:
+                self._entries.clear()
+                self._capturer = _Capturer(require_capturable(model))
+                self._state = state
+            key = key, torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+            if key not in self._entries:
+                work, pool = make(), next((g.pool() for _, g in self._entries.values()), None)
+                self._entries[key] = work, self._capturer.capture(work, pool)
+                if len(self._entries) > MOST_GRAPHS:
+                    self._entries.popitem(last=False)
+            self._entries.move_to_end(key)
+            work, graph = self._entries[key]
+            try:
+                yield work, graph.replay
+            finally:
+                self._capturer.wait()  # The next caller may be on another stream.
+
+
+class _Capturer:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # A pool's memory is reused only within a stream.
+
+    def capture(self, work: Callable[[], None], pool: Any) -> torch.cuda.CUDAGraph:
+        graph, on = torch.cuda.CUDAGraph(), torch.is_autocast_enabled("cuda")
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        # Autocast would free its cached weights while the graph still reads them.
+        with (
+            torch.cuda.stream(self._stream),
+            torch.autocast("cuda", enabled=on, cache_enabled=False),
+        ):
+            work()  # This compiles the kernels, and raises for a bad argument.
+            try:
+                with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                    work()
+            except RuntimeError as error:
+                raise RuntimeError(
+                    f"cuda_graph=True could not capture the model: {error}"
+                ) from error
+        return graph
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self._device).synchronize()
+
+
+def _weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return itertools.chain(model.named_parameters(), model.named_buffers())
+
+
+def _state_of(model: nn.Module) -> Hashable:
+    """What a capture fixes. A graph still serves weights that have changed in place."""
+    weights = tuple(
+        (name, x.device, x.data_ptr(), x.dtype, x.shape, x.stride()) for name, x in _weights(model)
+    )
+    modules = tuple(
+        (id(m), m.training, id(vars(m).get("forward")), *m._forward_pre_hooks, *m._forward_hooks)
+        for m in model.modules()
+    )
+    return weights, modules
