@@ -37,7 +37,7 @@ test-transformers: $(OTHER_TRANSFORMERS)
 	for folder in $(abspath $^); do \
 		PYTHONPATH=$$folder $(PYTEST) --disable-plugin-autoload -p xdist -p hypothesispytest \
 			-k 'test_transformers or the_processor' \
-			tests/integrations/test_transformers.py tests/cli/test_prune.py || exit; \
+			tests/integrations/test_transformers*.py tests/cli/test_prune.py || exit; \
 	done
 
 test-vllm: $(READY) $(VLLM_ENV)/.ready

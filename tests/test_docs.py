@@ -27,7 +27,25 @@ def shapes(**expected):
 def a_qwen():
     from tests.integrations import vlms
 
-    return {"model": vlms.load("qwen2_5_vl")[0], "inputs": vlms.process("qwen2_5_vl", "A video4 b")}
+    model, processor = vlms.load("qwen2_5_vl")
+    inputs = vlms.process("qwen2_5_vl", "A video4 b")
+    return {"model": model, "processor": processor, "inputs": inputs}
+
+
+def a_llava_and_clip():
+    from transformers import CLIPConfig, CLIPModel
+
+    from tests.integrations import vlms
+
+    clip = CLIPModel(CLIPConfig(vision_config=vlms.VIT, text_config=vlms.VIT))
+    model, inputs = vlms.load("llava")[0], vlms.process("llava", "An image here")
+    return {"model": model, "inputs": inputs, "clip": clip, "words": torch.tensor([[1, 2, 3]])}
+
+
+def a_llada():
+    from tests.integrations.test_block_refinement import LLaDA2Pipeline, Model, both
+
+    return {"pipe": LLaDA2Pipeline(Model(), both()[0])}
 
 
 def a_voice():
@@ -37,20 +55,37 @@ def a_voice():
 
 
 def a_pipeline():
-    from tests.integrations import kandinsky
+    from tests.integrations import families
+
+    host = families.Host("wan")
 
     class Pipeline:
         """The real one, given embeddings in place of a text encoder."""
 
-        transformer = kandinsky.tiny6()
+        transformer, computed = host.model, families.watch(host.blocks[0])
 
         def __call__(self, prompt, num_inference_steps):
-            self.computed = []
-            block = self.transformer.visual_transformer_blocks[0]
-            block.register_forward_hook(lambda *_: self.computed.append(1))
-            kandinsky.generate(self.transformer, steps=num_inference_steps)
+            host(steps=num_inference_steps)
 
     return {"pipeline": Pipeline(), "prompt": "A rabbit."}
+
+
+def a_mochi():
+    import diffusers
+
+    sizes = {"pooled_projection_dim": 8, "text_embed_dim": 8, "time_embed_dim": 8, "num_layers": 3}
+    model = diffusers.MochiTransformer3DModel(num_attention_heads=2, attention_head_dim=8, **sizes)
+    return {"transformer": model}
+
+
+def skips_its_second_step(names):
+    from tests.integrations import families
+
+    model, latents = names["transformer"], torch.ones(1, 12, 1, 2, 2)
+    computed = families.watch(model.transformer_blocks[-1])
+    for time in (900.0, 899.99):
+        model(latents, torch.ones(1, 3, 8), torch.tensor([time]), torch.ones(1, 3).bool())
+    return len(computed) == 1
 
 
 # For each example of a page: what it takes for granted, and what must hold after it.
@@ -60,14 +95,23 @@ EXAMPLES = {
         (a_qwen, lambda names: (~names["pruned"].kept).sum() == 12),
     ],
     "cdpruner.md": [(dict, shapes(kept=(144, 4096)))],
-    "integrations.md": [
-        (dict, lambda names: (~names["pruned"].kept).sum() == 240 and "suit" in names["answer"]),
-        (a_voice, lambda names: len(names["audio"]) == 2),
+    "diffusers.md": [
+        (a_pipeline, lambda names: len(names["pipeline"].computed) == 2 * 18),
+        (a_mochi, skips_its_second_step),
     ],
+    "evs.md": [(dict, shapes(kept=(256, 576), exactly=(200, 576)))],
+    "integrations.md": [(a_voice, lambda names: len(names["audio"]) == 2)],
     "ref2va.md": [(dict, shapes(visual=(16, 96), audio=(80, 32)))],
-    "step-cache.md": [
-        (dict, shapes(video=(1, 300, 64), audio=(1, 20, 32))),
-        (a_pipeline, lambda names: len(names["pipeline"].computed) == 2 * 24),
+    "step-cache.md": [(dict, shapes(video=(1, 300, 64), audio=(1, 20, 32)))],
+    "text-diffusion.md": [
+        (dict, lambda names: names["MASK"] not in names["tokens"]),
+        (a_llada, lambda names: type(names["pipe"].scheduler).__name__.startswith("Fused")),
+    ],
+    "transformers.md": [
+        (dict, lambda names: (~names["pruned"].kept).sum() == 240 and "suit" in names["answer"]),
+        (a_llava_and_clip, lambda names: (~names["pruned"].kept).sum() == 8),
+        (a_qwen, lambda names: (~names["pruned"].kept).sum() == 12),
+        (a_qwen, lambda names: "And then?" in names["processor"].decode(names["second"][0][0])),
     ],
     "unmask.md": [(dict, shapes(first=(8, 25), second=(8, 18)))],
     "vidcom2.md": [(dict, shapes(kept=(256, 576)))],

@@ -11,15 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, tunable
-from tokensieve.kernels import _selection
-from tokensieve.kernels._primitives import (
-    Constant,
-    apply_cut,
-    cdiv,
-    find_cut,
-    load_keys,
-    select_smallest,
-)
+from tokensieve.kernels import _kept
+from tokensieve.kernels._primitives import Constant, apply_cut, find_cut, load_keys
 from tokensieve.kernels.vidcom2._similarity import BROKEN_KEY, KEY_BITS
 
 TEMPERATURE = Constant(0.01)
@@ -33,13 +26,7 @@ def tiers_config(gpu: Gpu, dtype: torch.dtype, per_frame: int) -> Config:
 
 @tunable("vidcom2.reconcile", "programs", "BLOCK num_warps")
 def reconcile_config(gpu: Gpu, dtype: torch.dtype, total: int) -> Config:
-    return {
-        "programs": min(gpu.multiprocessors, 16),  # Each reads all keys; more would crowd the L2.
-        "BLOCK": 8192,
-        "BLOCK_T": 16,
-        "BLOCK_P": 256,
-        "num_warps": 16,  # The most that AMD's 64-wide warps allow.
-    }
+    return _kept.default_config(gpu)
 
 
 def pick_tokens(
@@ -51,28 +38,12 @@ def pick_tokens(
     keep = max(frames, min(total, int(total * (1.0 - q))))
 
     tiered = torch.empty_like(keys)
-    totals = _selection.new_totals(keys) if _selection.is_worthwhile(total) else None
+    totals = _kept.new_totals(keys, total)
     _tiers_kernel[(frames,)](
         keys, tile_sums, per_frame, tile_sums.shape[1], 1.0 - q, tiered, totals,
         **tiers_config(gpu, keys.dtype, per_frame),
     )  # fmt: skip
-
-    mask = torch.empty_like(keys, dtype=torch.bool)
-    indices = keys.new_empty(keep, dtype=torch.int64)
-    frame_counts = keys.new_empty(frames, dtype=torch.int64)
-    if totals is not None:
-        _selection.write_smallest(tiered, keep, KEY_BITS.value + 2, totals, mask, indices)
-        _frame_counts_kernel[(frames,)](mask, per_frame, frame_counts, BLOCK_P=1024)
-        return mask, indices, frame_counts
-
-    config = reconcile_config(gpu, keys.dtype, total)
-    per_program = cdiv(frames, config["programs"])
-    _reconcile_kernel[(cdiv(frames, per_program),)](
-        tiered, frames, per_frame, per_program, keep, mask, indices, frame_counts,
-        BLOCK=config["BLOCK"], BLOCK_T=config["BLOCK_T"], BLOCK_P=config["BLOCK_P"],
-        num_warps=config["num_warps"],
-    )  # fmt: skip
-    return mask, indices, frame_counts
+    return _kept.keep_smallest(gpu, reconcile_config, tiered, keep, KEY_BITS.value + 2, totals)
 
 
 @triton.jit
@@ -138,9 +109,7 @@ def _tiers_kernel(
     BLOCK_P: tl.constexpr,
 ) -> None:
     """One program owns a frame: it finds the budget, and writes the keys with their tiers."""
-    if totals_ptr is not None:  # noqa: SIM102 (a compile-time test, then a run-time one)
-        if tl.program_id(0) == 0:
-            _selection.reset(totals_ptr)
+    _kept.reset(totals_ptr)
     keys_ptr += tl.program_id(0) * per_frame
     tiered_ptr += tl.program_id(0) * per_frame
     lanes = tl.arange(0, BLOCK_P)
@@ -164,61 +133,3 @@ def _tiers_kernel(
         in_budget, ties = apply_cut(keys, cut, ties)
         tier = tl.where(is_best, 0, tl.where(in_budget, 1, 2))
         tl.store(tiered_ptr + at, (tier << KEY_BITS) | keys, mask=at < per_frame)
-
-
-@triton.jit(do_not_specialize=["frames", "per_frame", "per_program", "keep"])
-def _reconcile_kernel(
-    tiered_ptr: tl.tensor,
-    frames: tl.tensor,
-    per_frame: tl.tensor,
-    per_program: tl.tensor,
-    keep: tl.tensor,
-    mask_ptr: tl.tensor,
-    indices_ptr: tl.tensor,
-    frame_counts_ptr: tl.tensor,
-    BLOCK: tl.constexpr,
-    BLOCK_T: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-) -> None:
-    """One program owns a run of frames, and writes their part of the three outputs.
-
-    It serves short videos. Every program finds the same cut among all the keys, which takes no
-    longer than one doing it, and spares a launch.
-    """
-    first = tl.program_id(0) * per_program
-    last = tl.minimum(first + per_program, frames)
-    select_smallest(
-        tiered_ptr, mask_ptr, indices_ptr, frames * per_frame, keep,
-        first * per_frame, last * per_frame, KEY_BITS + 2, BLOCK,
-    )  # fmt: skip
-    tl.debug_barrier()
-
-    for first_frame in range(first, last, BLOCK_T):
-        frame = first_frame + tl.arange(0, BLOCK_T)
-        _count_kept(mask_ptr, per_frame, frame, last, frame_counts_ptr, BLOCK_P)
-
-
-@triton.jit(do_not_specialize=["per_frame"])
-def _frame_counts_kernel(
-    mask_ptr: tl.tensor, per_frame: tl.tensor, frame_counts_ptr: tl.tensor, BLOCK_P: tl.constexpr
-) -> None:
-    """One program owns a frame of a long video, and counts its part of the mask."""
-    frame = tl.program_id(0) + tl.arange(0, 1)
-    _count_kept(mask_ptr, per_frame, frame, tl.num_programs(0), frame_counts_ptr, BLOCK_P)
-
-
-@triton.jit
-def _count_kept(
-    mask_ptr: tl.tensor,
-    per_frame: tl.tensor,
-    frame: tl.tensor,
-    last: tl.tensor,
-    frame_counts_ptr: tl.tensor,
-    BLOCK_P: tl.constexpr,
-) -> None:
-    kept = tl.zeros((frame.shape[0], BLOCK_P), tl.int32)
-    for start in range(0, per_frame, BLOCK_P):
-        row = start + tl.arange(0, BLOCK_P)[None, :]
-        inside = (frame < last)[:, None] & (row < per_frame)
-        kept += tl.load(mask_ptr + frame[:, None] * per_frame + row, inside, 0).to(tl.int32)
-    tl.store(frame_counts_ptr + frame, tl.sum(kept, 1), mask=frame < last)

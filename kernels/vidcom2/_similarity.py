@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokensieve.autotune import Config, Gpu, bucket, tunable
+from tokensieve.autotune import Config, Gpu, tunable
+from tokensieve.kernels import _rows
 from tokensieve.kernels._primitives import Constant, cdiv, is_finite
+from tokensieve.kernels._rows import MIN_NORM, NARROW_ROW
 from tokensieve.kernels.vidcom2._channels import may_fuse
-
-MIN_NORM = Constant(1e-12)
 
 # Unit tokens are at most 2 from a centre, so a similarity lies in [1.04, 10]. Counted from 1.0,
 # the float32 values below 16.0 fit in 25 bits. The largest key marks a non-finite token.
@@ -24,9 +24,6 @@ BROKEN_KEY = Constant(2**25 - 1)
 
 # Fewer rows and a slab's partial centre costs as much as its tokens; more and its sum drifts.
 MIN_SLAB_ROWS, MAX_SLAB_ROWS = 16, 128
-RESIDENT_WARPS = 16  # Of the norms kernel, that a multiprocessor's registers hold.
-NARROW_ROW = Constant(1792)  # Beyond this, a warp's registers could not hold a row and its sum.
-NARROWEST_TILE = 64
 
 
 class Scores(NamedTuple):
@@ -44,29 +41,8 @@ class Scores(NamedTuple):
 def norms_config(gpu: Gpu, dtype: torch.dtype, channels: int, tokens: int) -> Config:
     rows = min(max(8192 // channels, 1), 16)
     warps = min(max(channels // 512, 4), 16)
-    programs = gpu.multiprocessors * (RESIDENT_WARPS // warps)
+    programs = gpu.multiprocessors * (_rows.RESIDENT_WARPS // warps)
     return {"programs": programs, "BLOCK_P": rows, "num_warps": warps}
-
-
-def _norms_tile(gpu: Gpu, config: Config, channels: int, itemsize: int) -> dict[str, int]:
-    """A narrow row is cut into chunks that part of a warp spans, so few lanes are wasted.
-
-    Its norm then needs no barrier. Such a tile has enough loads in flight with no stages.
-    """
-    whole, rows = bucket(channels), config["BLOCK_P"]
-    if channels > NARROW_ROW.value:
-        stages = _norms_stages(gpu, config, whole * itemsize)
-        return {"CHUNKS": 1, "CHUNK": whole, "BLOCK_P": rows, "STAGES": stages}
-    widest = min(max(bucket(cdiv(channels, 5)), NARROWEST_TILE), 256, whole)
-    chunk = _halved_to_fit(widest, channels, spare=channels // 7)
-    rows = max(config["num_warps"] * 32 * (16 // itemsize) // chunk, 1)
-    return {"CHUNKS": whole // chunk, "CHUNK": chunk, "BLOCK_P": min(rows, 16), "STAGES": 1}
-
-
-def _norms_stages(gpu: Gpu, config: Config, row_bytes: int) -> int:
-    """Each stage after the first is a tile that waits in shared memory, so as many as fit."""
-    spare_bytes = (gpu.shared_bytes - 32 * 1024) // (RESIDENT_WARPS // config["num_warps"])
-    return 1 + min(spare_bytes // (config["BLOCK_P"] * row_bytes), 2)
 
 
 @tunable("vidcom2.centres", "BLOCK_T", "BLOCK_D")
@@ -82,15 +58,9 @@ def scores_config(gpu: Gpu, dtype: torch.dtype, tokens: int, channels: int) -> C
 
 def _narrowed(config: Config, channels: int) -> Config:
     """The tile's width and its warps halve together, while over a 16th of the lanes are wasted."""
-    width = _halved_to_fit(config["BLOCK_D"], channels, spare=channels // 16)
+    width = _rows.halved_to_fit(config["BLOCK_D"], channels, spare=channels // 16)
     warps = max(config["num_warps"] * width // config["BLOCK_D"], 1)
     return {**config, "BLOCK_D": width, "num_warps": warps}
-
-
-def _halved_to_fit(width: int, channels: int, spare: int) -> int:
-    while width > NARROWEST_TILE and -channels % width > spare:
-        width //= 2
-    return width
 
 
 def score_tokens(gpu: Gpu, tokens: Tensor, chosen: Tensor) -> Scores:
@@ -106,7 +76,7 @@ def score_tokens(gpu: Gpu, tokens: Tensor, chosen: Tensor) -> Scores:
     slab_sums = tokens.new_empty((frames, slabs, channels), dtype=torch.float32)
     _norms_kernel[(frames * slabs,)](
         *video, slabs, scales, slab_sums,
-        D=channels, **_norms_tile(gpu, config, channels, tokens.dtype.itemsize),
+        D=channels, **_rows.tile(gpu, config, channels, tokens.dtype.itemsize),
         num_warps=config["num_warps"], enable_fp_fusion=may_fuse(tokens),
     )  # fmt: skip
 
@@ -148,15 +118,14 @@ def _norms_kernel(
     """One program owns a *slab* of one frame's tokens: it writes their scales and unit sum.
 
     A scale is 1 / norm, or 0 for a non-finite token. Whole rows stay in registers, so one read
-    serves both the norm and the sum. D is a constant so that the padding takes no registers.
-    A tile is `[CHUNKS, BLOCK_P, CHUNK]`, since threads spread over the last dimensions first.
+    serves both the norm and the sum.
     """
     program = tl.program_id(0)
     frame = (program // slabs).to(tl.int64)
     per_slab = tl.cdiv(per_frame, slabs)
     first = program % slabs * per_slab
     last = tl.minimum(first + per_slab, per_frame)
-    column = tl.arange(0, CHUNKS)[:, None, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+    column = _rows.columns(CHUNKS, CHUNK)
     columns_ptr = tokens_ptr + frame * stride_t + column.to(tl.int64) * stride_d
     chosen = tl.load(chosen_ptr + column, mask=column < D, other=0) != 0
 
@@ -169,7 +138,7 @@ def _norms_kernel(
         x = tl.where(column < D, x, 0.0)  # Lets the compiler drop the padding of a staged tile.
         # Times zero, a NaN or an infinity in any other channel still reaches the norm.
         x = tl.where(total == total, x, x * 0.0)
-        norm = tl.sqrt_rn(tl.sum(tl.sum(x * x, 0, keep_dims=True), 2, keep_dims=True))
+        norm = _rows.lengths(x)
         finite = is_finite(norm)
         scale = tl.where(finite, tl.div_rn(1.0, tl.maximum(norm, MIN_NORM)), 0.0)
         tl.store(scales_ptr + frame * per_frame + row, scale, mask=row < last)

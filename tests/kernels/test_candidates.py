@@ -1,4 +1,4 @@
-"""Every config that tuning may choose compiles for sm_90, and passes parity.
+"""Every config that tuning tries first compiles for sm_90, and passes parity.
 
 By default it is a seeded sample. `make test-candidates` takes all.
 """

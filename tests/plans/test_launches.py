@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import DTYPES
 from tests.plans.driver import compare, listening, warm
-from tokensieve import cdpruner, ref2va, step_cache, unmask, vidcom2
+from tokensieve import cdpruner, evs, ref2va, step_cache, text_diffusion, unmask, vidcom2
 from tokensieve.kernels import _plans
 from tokensieve.step_cache import _streams
 
@@ -40,6 +40,20 @@ def reveal(new, n):
     return bound(unmask.apply_reveal, *tensors, n(2), 8, n(1.0), 0.0)
 
 
+def text_step(new, n):
+    options = {"mask_id": n(8), "step_index": n(3), "reveal_counts": n(1), "threshold": n(0.5)}
+    tokens, seeds = new(2, 5, dtype=LONG), new(2, dtype=LONG)
+    return bound(text_diffusion.step, tokens, new(2, 5, 9), seeds=seeds, **options)
+
+
+def sampled_text_step(new, n):
+    rows = {name: new(2, dtype=LONG) for name in ("reveal_counts", "seeds", "step_index")}
+    options = {"mask_id": 8, "temperature": n(1.0), "top_k": n(3), "top_p": n(0.5)}
+    options |= {"edit_threshold": n(0.5), "editable": new(2, 5, dtype=torch.bool)}
+    options |= {"u_logits": new(2, 5, 9), "guidance_scale": n(1.0), "score": "entropy"}
+    return bound(text_diffusion.step, new(2, 5, dtype=LONG), new(2, 5, 9), **rows, **options)
+
+
 def pairs(new):
     return [new(2, 3, 16), new(5, 7)], [new(2, 3, 16), new(5, 7)]
 
@@ -54,12 +68,14 @@ OPS = {
     "vidcom2_select, flat": lambda new, n: bound(
         vidcom2.compute_retention_mask, new(12, 16, exact=True), (n(3), 4, 4), 2, n(0.5)
     ),
+    "vidcom2_select_count": lambda new, n: bound(vidcom2.select, new(3, 4, 16), keep=n(4)),
     "vidcom2_low_variance_channels": lambda new, n: bound(
         vidcom2.low_variance_channels, new(3, 5, 16), n(1)
     ),
     "vidcom2_gaussian_similarity": lambda new, n: bound(
         vidcom2.gaussian_similarity, new(3, 5, 16), new(4, dtype=LONG)
     ),
+    "evs_select": lambda new, n: bound(evs.select, new(3, 5, 16), n(0.5)),
     "cdpruner_select": lambda new, n: bound(
         cdpruner.select, new(2, 7, 16), new(7, 16), n(1), relevance_weight=n(1.0)
     ),
@@ -74,9 +90,14 @@ OPS = {
         unmask.predict_tokens_with_scoring, new(2, 3, 5, 9), new(2, 3, 5, 9), n(8), n(1.0), 0.0
     ),
     "unmask_apply_reveal": reveal,
+    "text_diffusion_step": text_step,
+    "text_diffusion_step, sampled": sampled_text_step,
     "step_cache_relative_l1": lambda new, n: bound(step_cache.relative_l1, *pairs(new)),
     "step_cache_magnitude_ratio": lambda new, n: bound(step_cache.magnitude_ratio, *pairs(new)),
     "step_cache_l1_sums": lambda new, n: bound(_streams.l1_sums, *pairs(new), True),
+    "step_cache_residual_sums": lambda new, n: bound(
+        _streams.residual_sums, *pairs(new), [x.contiguous() for x in pairs(new)[0]]
+    ),
     "step_cache_snapshot": lambda new, n: bound(_streams.snapshot, pairs(new)[0]),
     "step_cache_store_residuals": lambda new, n: bound(_streams.store_residuals, *pairs(new)),
     "step_cache_apply_residuals": lambda new, n: bound(_streams.apply_residuals, *pairs(new)),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import DTYPES, assert_same, bunny
 from tokensieve import vidcom2
-from tokensieve.kernels import _plans, _selection
+from tokensieve.kernels import _kept, _plans, _rows, _selection
 from tokensieve.kernels.vidcom2 import _channels as channels
 from tokensieve.kernels.vidcom2 import _picks as picks
 from tokensieve.kernels.vidcom2 import _similarity as similarity
@@ -72,7 +72,7 @@ def test_a_long_video_shares_its_search(device, monkeypatch, still):
     tokens = tokens[:1, :4].repeat(5, 9, 1) if still else tokens
     tokens[2, 17, 0] = math.nan
     expected = vidcom2.select(tokens, 0.6, backend="triton")
-    monkeypatch.delattr(picks, "_reconcile_kernel")
+    monkeypatch.delattr(_kept, "_kept_kernel")
     for name, value in {"MOST_FOR_ONE_SEARCH": 0, "MOST_PROGRAMS": 4, "BLOCK_KEYS": 32}.items():
         monkeypatch.setattr(_selection, name, value)
     with _plans.suspended():
@@ -88,7 +88,7 @@ def test_narrow_tiles_waste_few_lanes():
     for width in range(64, 1793, 64):
         config = similarity.scores_config(H100, torch.float16, 2**20, width)
         assert -width % similarity._narrowed(config, width)["BLOCK_D"] <= width / 16
-        chunk = similarity._norms_tile(H100, {"BLOCK_P": 8, "num_warps": 4}, width, 2)["CHUNK"]
+        chunk = _rows.tile(H100, {"BLOCK_P": 8, "num_warps": 4}, width, 2)["CHUNK"]
         assert -width % chunk <= width / 7
 
 

@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
                 **pair,
             }
         )
-    print(quality_tables.render(results))
+    _common.show(quality_tables.render(results))
     _common.write_json(arguments.json, results)
     return 0
 

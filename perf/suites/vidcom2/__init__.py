@@ -8,21 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokensieve import _validate, vidcom2
+from tokensieve import vidcom2
 from tokensieve._ops import Backend
 from tokensieve.perf import data
 from tokensieve.perf.harness import streams
 from tokensieve.perf.harness.parity import require_close, require_equal, require_smallest
-from tokensieve.perf.harness.suite import (
-    COMPILED,
-    FLOOR,
-    ORIGINAL,
-    Case,
-    Goal,
-    Suite,
-    Workload,
-    dtype_name,
-)
+from tokensieve.perf.harness.suite import COMPILED, FLOOR, ORIGINAL, Case, Goal, Suite
+from tokensieve.perf.harness.videos import Videos
 from tokensieve.perf.suites.vidcom2.original import find_original
 from tokensieve.reference import vidcom2 as reference
 
@@ -113,25 +105,8 @@ def _scene(device: torch.device, backend: Backend) -> streams.Scene:
     return functools.partial(vidcom2.select, q=0.75, backend=backend), clean, broken
 
 
-def _workload(
-    shape: tuple[int, ...], dtype: torch.dtype, *goals: Goal, on_cpu: bool = False
-) -> Workload:
-    size = math.prod(shape) * dtype.itemsize
-    return Workload(
-        name=f"{'×'.join(map(str, shape))} {dtype_name(dtype)}",
-        make=lambda device: (synthetic(shape, device).to(dtype), 0.75),
-        input_bytes=size,
-        floor_bytes=3 * size,
-        goals=(*goals, Goal("CPU", "eager", ORIGINAL, 1)) if on_cpu else goals,
-        on_cpu=on_cpu,
-    )
-
-
-def _given(tokens: Tensor, q: float = 0.75) -> list[Workload]:
-    _validate.tensor("tokens", tokens, "[T, P, D]")
-    return [_workload(tokens.shape, tokens.dtype).on(tokens, q)]
-
-
+_VIDEOS = Videos(synthetic, reads=3)
+_workload = _VIDEOS.workload
 _FAST = (Goal("Hopper", "eager", ORIGINAL, 10), Goal("Hopper", "graph", COMPILED, 2))
 
 SUITE = Suite(
@@ -166,6 +141,6 @@ SUITE = Suite(
     scaled=lambda x: _workload((round(32 * x), 196, 3584), torch.bfloat16),
     shaped=lambda s, dtype: [_workload(s, dtype)],
     dimensions="FRAMESxTOKENSxCHANNELS",
-    given=_given,
+    given=_VIDEOS.given,
     small_shape=(2, 40, 96),
 )

@@ -1,27 +1,15 @@
 """The rival: VidCom2 as engines run it today, in eager PyTorch and in the input's dtype."""
 
-import importlib
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from tokensieve.perf.harness.rivals import VideoMask, from_vllm
 from tokensieve.reference.vidcom2 import BANDWIDTHS, TEMPERATURE, retained_count
 
 
-def find_original() -> tuple[str, Callable[[Tensor, float], Tensor]]:
+def find_original() -> tuple[str, VideoMask]:
     """vLLM's own function where it is installed, and otherwise `eager_mask`."""
-    try:
-        vllm = importlib.import_module("vllm.multimodal.video_prune.vidcom2")
-    except ImportError:
-        return "a stand-in with the tensor ops of vLLM 0.32", eager_mask
-
-    def call(tokens: Tensor, q: float) -> Tensor:
-        size = (*tokens.shape[:2], 1)
-        mask: Tensor = vllm.compute_retention_mask(tokens.flatten(0, 1), size, 1, q)
-        return mask
-
-    return f"vLLM {importlib.import_module('vllm').__version__}", call
+    return from_vllm("vidcom2") or ("a stand-in with the tensor ops of vLLM 0.32", eager_mask)
 
 
 def eager_mask(tokens: Tensor, q: float) -> Tensor:
