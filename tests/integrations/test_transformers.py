@@ -138,7 +138,8 @@ def test_a_plain_forward_pass(kind, model):
 def test_beams_leave_the_result_fit_for_reuse(kind, model):
     inputs = vlms.process(kind, "A image image b", "Just words", "And image c")
     pruned = prune_inputs(model, inputs, method="cdpruner", q=0.5)
-    if kind.startswith(("llava", "internvl", "qwen3_5")):  # On 5.17 or 5.19, beams reorder images.
+    # The plain model's beams reorder these families' images, on 5.17 or on 5.19.
+    if kind.startswith(("llava", "internvl") if "inputs_embeds" in pruned else "qwen3_5"):
         inputs["inputs_embeds"] = embeddings(model, inputs)
         del inputs["pixel_values"]
     for beams in (2, 2, 1):
