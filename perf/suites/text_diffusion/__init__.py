@@ -130,7 +130,7 @@ def _alone_as_in_a_batch(device: torch.device, backend: Backend) -> str:
 
 
 def _reference(tokens: Tensor, x: Tensor, options: dict[str, Any]) -> None:
-    o = DEFAULTS | options | {"row_steps": None, "row_counts": None}
+    o: dict[str, Any] = DEFAULTS | options | {"row_steps": None, "row_counts": None}
     o["reveal_count"] = o.pop("reveal_counts")
     for number, rows in (("step_index", "row_steps"), ("reveal_count", "row_counts")):
         if isinstance(o[number], Tensor):
