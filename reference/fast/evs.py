@@ -25,5 +25,5 @@ def _distances(tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Between unit tokens, and the norms. A CPU sums all contiguous rows in one order."""
     x = tokens.to(wide(tokens), copy=True, memory_format=torch.contiguous_format)
     norm = vector_norm(x, dim=-1)
-    x /= norm[..., None]
+    x *= norm.reciprocal()[..., None]
     return vector_norm(x.diff(dim=0), dim=-1), norm
