@@ -51,6 +51,30 @@ def columns(CHUNKS: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load(
+    frame_ptr: tl.tensor,
+    stride_p: tl.tensor,
+    stride_d: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    D: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """The tile that starts at row `first`, in float32, with zeros from row `last` on.
+
+    It is loaded in two dimensions, as Triton 3.6 would spread threads over the first of three.
+    """
+    line = tl.arange(0, CHUNKS * BLOCK_P)[:, None]
+    row, column = first + line % BLOCK_P, line // BLOCK_P * CHUNK + tl.arange(0, CHUNK)[None, :]
+    at = row.to(tl.int64) * stride_p + column.to(tl.int64) * stride_d
+    x = tl.load(frame_ptr + at, (row < last) & (column < D), 0.0).to(tl.float32)
+    x = tl.where(column < D, x, 0.0)  # Lets the compiler drop the padding of a staged tile.
+    return tl.reshape(x, (CHUNKS, BLOCK_P, CHUNK))
+
+
+@triton.jit
 def lengths(x: tl.tensor) -> tl.tensor:
     """The Euclidean norms of a tile's rows, `[1, BLOCK_P, 1]`."""
     return tl.sqrt_rn(tl.sum(tl.sum(x * x, 0, keep_dims=True), 2, keep_dims=True))

@@ -71,16 +71,14 @@ def _changes_kernel(
     _kept.reset(totals_ptr)
     tiles = tl.cdiv(per_frame, BLOCK_P)
     start = tl.program_id(0) // tiles * run
-    place = tl.program_id(0) % tiles * BLOCK_P + tl.arange(0, BLOCK_P)[None, :, None]
-    column = _rows.columns(CHUNKS, CHUNK)
-    rows_ptr = tokens_ptr + place.to(tl.int64) * stride_p + column.to(tl.int64) * stride_d
-    inside = (place < per_frame) & (column < D)
+    first = tl.program_id(0) % tiles * BLOCK_P
+    place, column = first + tl.arange(0, BLOCK_P)[None, :, None], _rows.columns(CHUNKS, CHUNK)
 
     before = tl.zeros((CHUNKS, BLOCK_P, CHUNK), tl.float32)
     was_directed = tl.zeros((1, BLOCK_P, 1), tl.int1)
     for frame in tl.range(start, tl.minimum(start + run + 1, frames), num_stages=STAGES):
-        x = tl.load(rows_ptr + tl.cast(frame, tl.int64) * stride_t, inside, 0.0).to(tl.float32)
-        x = tl.where(column < D, x, 0.0)  # Lets the compiler drop the padding of a staged tile.
+        frame_ptr = tokens_ptr + tl.cast(frame, tl.int64) * stride_t
+        x = _rows.load(frame_ptr, stride_p, stride_d, first, per_frame, D, CHUNKS, BLOCK_P, CHUNK)
         norm = _rows.lengths(x)
         unit = tl.where(column < D, x * tl.div_rn(1.0, tl.maximum(norm, MIN_NORM)), 0.0)
         directed = is_finite(norm) & (norm >= MIN_NORM)

@@ -43,6 +43,7 @@ def test_production_shapes(compiler, name):
     assert record.allocated_bytes < tokens.nbytes / 50
     assert [launch.kernel for launch in record.launches if launch.spilled] == []
     assert re.search(WIDE_LOAD, changes)
+    assert changes.count("shfl.") <= 18  # A thread adds up its own part of a row first.
     # The interpreter fuses nothing, so only here would a repeated token's 0 be seen to go.
     assert not re.search(r"\b(fma\.\S*|mul\.|sub\.)f32", changes)
 
