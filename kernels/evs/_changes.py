@@ -24,8 +24,8 @@ MIN_RUN, MAX_RUN = 5, 32
 
 @tunable("evs.changes", "programs", "BLOCK_P", "num_warps")
 def changes_config(gpu: Gpu, dtype: torch.dtype, channels: int, tokens: int) -> Config:
-    # Small programs, all running at once, load the GPU most evenly. Wide rows on 8 warps spill.
-    warps = 4 if channels <= 4096 else 16
+    # Small programs, all running at once, load the GPU most evenly. Wider rows would spill.
+    warps = max(channels * dtype.itemsize // 2048, 4) if channels <= 4096 else 16
     programs = gpu.multiprocessors * (_rows.RESIDENT_WARPS // warps)
     return {"programs": programs, "BLOCK_P": max(4096 // channels, 1), "num_warps": warps}
 
