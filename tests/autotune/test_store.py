@@ -11,6 +11,7 @@ from tests.autotune import toy
 from tests.helpers import assert_same, bunny, python
 from tokensieve import vidcom2
 from tokensieve.autotune import TUNABLES, store, tuner
+from tokensieve.kernels import _plans
 
 VERSION_1 = """{"format": "tokensieve.autotune", "version": 1, "entries": [{"gpu": "toy",
 "kernel": "toy.kernel", "dtype": "float16", "sizes": [64], "triton": "3.6.0", "source": "0f",
@@ -139,6 +140,7 @@ def test_an_op_works_whatever_has_happened_to_the_cache(device, cache, monkeypat
         path.write_text("{")
     for kernel in TUNABLES.values():
         monkeypatch.setattr(kernel, "_configs", {})
+    _plans.forget()  # On a GPU, an earlier test's plan would launch with no lookup.
     assert_same(
         vidcom2.select(tokens, 0.5, backend="triton"), vidcom2.select(tokens.double().cpu(), 0.5)
     )

@@ -146,7 +146,8 @@ def test_ties_at_the_threshold_keep_exactly_k(device, backend):
 
 
 def test_guided_ties_of_16_bit_logits_go_to_the_lowest_class(device, backend):
-    c, u = ((x * 2).round().bfloat16() for x in logits((1, 4, 10, 200), device))
+    """The logits are drawn on the CPU: a GPU's generator gives others, with too few ties."""
+    c, u = ((x * 2).round().to(device, torch.bfloat16) for x in logits((1, 4, 10, 200)))
     c = c.clamp(max=9)
     guided = (3 * c.double() - 2 * u.double())[..., :199]
     assert ((guided == guided.amax(-1, keepdim=True)).sum(-1) > 1).sum() > 5
