@@ -1,7 +1,7 @@
 """Tiles of whole rows, for kernels that keep about two float32 copies of a row in registers.
 
-A tile is `[CHUNKS, BLOCK_P, CHUNK]`, since threads spread over the last dimensions first. The
-row's width must be a `constexpr`, so that the padding takes no registers.
+A tile is `[CHUNKS, BLOCK_P, CHUNK]`: threads spread over a chunk and then over the rows, and each
+holds its part of every chunk. The width must be a `constexpr`, so that padding takes no registers.
 """
 
 import triton
@@ -77,4 +77,6 @@ def load(
 @triton.jit
 def lengths(x: tl.tensor) -> tl.tensor:
     """The Euclidean norms of a tile's rows, `[1, BLOCK_P, 1]`."""
-    return tl.sqrt_rn(tl.sum(tl.sum(x * x, 0, keep_dims=True), 2, keep_dims=True))
+    # In a narrow row a thread may hold one square, which must not be fused into the sum.
+    squares = x * x if x.shape[2] > NARROW_ROW else tl.fma(x, x, 0.0)
+    return tl.sqrt_rn(tl.sum(tl.sum(squares, 0, keep_dims=True), 2, keep_dims=True))

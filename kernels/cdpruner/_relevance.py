@@ -139,9 +139,9 @@ def _direction_kernel(
         squares = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
         for start in tl.range(0, D, BLOCK_D, loop_unroll_factor=4):
             x = _load_block(rows_ptr, row < rows, stride_d, start + tl.arange(0, BLOCK_D), D)
-            squares += x * x
+            squares = tl.fma(x, x, squares)
         scale = _inverse_norms(squares)
-        total += _load_block(rows_ptr, scale > 0, stride_d, own, D) * scale[:, None]
+        total = tl.fma(_load_block(rows_ptr, scale > 0, stride_d, own, D), scale[:, None], total)
     tl.store(direction_ptr + slab * D + own, tl.sum(total, 0) * factor, mask=own < D)
 
 
@@ -176,13 +176,13 @@ def _cosines_kernel(
     for start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
         column = start + tl.arange(0, BLOCK_D)
         x = _load_block(rows_ptr, inside, stride_d, column, D)
-        squares += x * x
+        squares = tl.fma(x, x, squares)
         if direction_ptr is not None:
             direction = tl.zeros((1, BLOCK_D), tl.float32)
             for slab in tl.static_range(SLABS):
                 at = direction_ptr + slab * D + column[None, :]
                 direction += tl.load(at, mask=column[None, :] < D, other=0.0)
-            products += x * direction
+            products = tl.fma(x, direction, products)
 
     scale = _inverse_norms(squares)
     tl.store(scales_ptr + token, scale, mask=inside)

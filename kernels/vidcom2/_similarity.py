@@ -235,9 +235,9 @@ def _scores_kernel(
         chosen = tl.load(chosen_ptr + column, mask=wanted, other=0) != 0
         unit = tl.where(chosen, x.to(tl.float32), 0.0) * scale[:, None]
         gap = unit - tl.load(centres_ptr + column, mask=wanted, other=0.0)
-        from_video += gap * gap
+        from_video = tl.fma(gap, gap, from_video)
         gap = unit - tl.load(centres_ptr + (1 + frame) * D + column, mask=wanted, other=0.0)
-        from_frame += gap * gap
+        from_frame = tl.fma(gap, gap, from_frame)
 
     to_video, to_frame = tl.sum(from_video, 1), tl.sum(from_frame, 1)
     if D <= NARROW_ROW:

@@ -109,10 +109,11 @@ def record_all(target, shape, strides, dtype):
     [
         ("sm_90", (1, 1, 1), (1, 1, 1), torch.float16),
         ("sm_90", (2, 3, 5), (2**31, 2**31 + 1, 2**32), torch.float32),
+        ("sm_90", (1, 100, 128), (12_800, 128, 1), BF16),
         ("sm_100", (2, 576, 4096), (576 * 4096, 4096, 1), BF16),
         ("gfx942", (2, 576, 4096), (576 * 4096, 4096, 1), torch.float32),
     ],
-    ids=["all ones", "64-bit strides", "sm_100", "gfx942"],
+    ids=["all ones", "64-bit strides", "one column a thread", "sm_100", "gfx942"],
 )
 def test_edge_layouts_and_other_targets_compile_with_no_copy(
     compiler, target, shape, strides, dtype

@@ -79,8 +79,17 @@ def test_other_targets_compile(compiler, target):
         meta(8, 8, 8).as_strided((3, 3, 3), (1, 1, 1)),
         meta(2**32 + 64).as_strided((2, 2, 2), (2**31, 8, 2**31 + 1)),
         meta(2, 4, 65_536),
+        meta(5, 37, 50, dtype=torch.float32),
     ],
-    ids=["all ones", "odd", "broadcast", "unit strides", "64-bit strides", "the channel limit"],
+    ids=[
+        "all ones",
+        "odd",
+        "broadcast",
+        "unit strides",
+        "64-bit strides",
+        "the channel limit",
+        "one column a thread",
+    ],
 )
 def test_edge_layouts_compile_with_no_copy(compiler, tokens):
     record = compiler(record_all, "sm_90", *layout(tokens))
