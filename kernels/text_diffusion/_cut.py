@@ -152,11 +152,12 @@ def _cut_kernel(
         bracket = Bracket(low, top, count, tl.full((), 0, tl.int32), tl.full((), 0, tl.int64))
         guess = tl.min(tl.where(tops > -INFINITY, tops, INFINITY), 0)  # Few classes beat it.
 
-        while (bracket.low < bracket.high) & (bracket.from_low - bracket.above > BLOCK):
-            fresh = (guess > bracket.low) & (guess <= bracket.high)
-            pivot = tl.where(fresh, guess, _middle(bracket))
-            lanes = _split_row(source, top, sharpness, pivot, BY_MASS, V, BLOCK)
-            bracket = _narrow(bracket, lanes, 0, 0, target)
+        if V > BLOCK:  # Also, Triton 3.6 crashes on a loop of one block within a `while`.
+            while (bracket.low < bracket.high) & (bracket.from_low - bracket.above > BLOCK):
+                fresh = (guess > bracket.low) & (guess <= bracket.high)
+                pivot = tl.where(fresh, guess, _middle(bracket))
+                lanes = _split_row(source, top, sharpness, pivot, BY_MASS, V, BLOCK)
+                bracket = _narrow(bracket, lanes, 0, 0, target)
 
         if bracket.low < bracket.high:
             x = _copy_bracket(source, bracket, spare_ptr + own_index() * BLOCK, V, BLOCK)
