@@ -1,7 +1,10 @@
 """OmniVoice's whole step in a CUDA graph. With no GPU, a replay calls the captured work again."""
 
 import copy
+import gc
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import accelerate
 import pytest
@@ -64,7 +67,7 @@ def test_padding_and_earlier_requests_change_no_token(captures, options):
 def test_the_suites_case_passes_and_sees_a_graph_that_stands_still(captures, monkeypatch):
     cpu = torch.device("cpu")
     assert whole_step.graph_equals_the_plain_loop(cpu, "auto")
-    assert len(captures) == 3
+    assert len(captures) == 4
     still = SimpleNamespace(replay=lambda: None)
     monkeypatch.setattr(_graphs._Capturer(cpu), "capture", lambda *_: still)
     with pytest.raises(AssertionError, match="call 0's tokens"):
@@ -72,7 +75,7 @@ def test_the_suites_case_passes_and_sees_a_graph_that_stands_still(captures, mon
 
 
 def test_graphs_are_bounded_share_a_pool_and_the_least_recent_goes(captures, monkeypatch):
-    monkeypatch.setattr(_graphs, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(omnivoice, "Graphs", lambda: _graphs.Graphs(most=2))
     model, counts = tiny(1, 5), []
     enable_fused_step(model, cuda_graph=True)
     for guidance in (1, 2, 1, 3, 1, 2):
@@ -109,6 +112,25 @@ def test_a_graph_from_inference_mode_serves_a_call_outside_it(captures):
     enable_fused_step(model, cuda_graph=True)
     assert_same(decode(model), decode.__wrapped__(model))
     assert len(captures) == 1
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_capture_warms_up_outside_and_holds_off_the_collector(monkeypatch, fails):
+    cuda, events = mock.MagicMock(), []
+    cuda.graph().__enter__.side_effect = lambda: events.append("begin")
+    cuda.graph().__exit__.return_value = cuda.stream().__exit__.return_value = False
+    for name in ("CUDAGraph", "Stream", "current_stream", "graph", "stream"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+
+    def work():
+        events.append(gc.isenabled())
+        if fails and "begin" in events:
+            raise RuntimeError("a sync")
+
+    refusal = pytest.raises(RuntimeError, match="cannot capture the model: a sync")
+    with refusal if fails else nullcontext():
+        _graphs._Capturer(torch.device("cuda")).capture(work, None)
+    assert [*events, gc.isenabled()] == [True, "begin", False, True]
 
 
 def test_a_step_neither_syncs_nor_uploads():

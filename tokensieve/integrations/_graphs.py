@@ -1,5 +1,6 @@
 """A model's CUDA graphs: a bounded number in one memory pool, and never a stale one."""
 
+import gc
 import itertools
 import threading
 from collections import OrderedDict
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-MOST_GRAPHS = 16
+_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time in a process.
 
 Work = TypeVar("Work", bound=Callable[[], None])
 
@@ -39,15 +40,16 @@ class Graphs:
     Work returns nothing, so nothing in the pool outlives a replay, and graphs replay in any order.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = 16) -> None:
+        self._most = most
         self._lock = threading.Lock()  # Callers would share a graph's tensors.
         self._state: Hashable = None
         self._capturer: Any = None
         self._entries: OrderedDict[Hashable, tuple[Any, Any]] = OrderedDict()
 
-    def __reduce__(self) -> tuple[type["Graphs"], tuple[()]]:
+    def __reduce__(self) -> tuple[type["Graphs"], tuple[int]]:
         """A copy of the model has weights of its own, so it starts with no graphs."""
-        return Graphs, ()
+        return Graphs, (self._most,)
 
     @contextmanager
     def borrow(
@@ -64,7 +66,7 @@ class Graphs:
             if key not in self._entries:
                 work, pool = make(), next((g.pool() for _, g in self._entries.values()), None)
                 self._entries[key] = work, self._capturer.capture(work, pool)
-                if len(self._entries) > MOST_GRAPHS:
+                if len(self._entries) > self._most:
                     self._entries.popitem(last=False)
             self._entries.move_to_end(key)
             work, graph = self._entries[key]
@@ -81,24 +83,38 @@ class _Capturer:
 
     def capture(self, work: Callable[[], None], pool: Any) -> torch.cuda.CUDAGraph:
         graph, on = torch.cuda.CUDAGraph(), torch.is_autocast_enabled("cuda")
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        # Autocast would free its cached weights while the graph still reads them.
         with (
-            torch.cuda.stream(self._stream),
+            _CAPTURING,
+            # This selects the device, and restores its stream after a capture that fails.
+            torch.cuda.stream(torch.cuda.current_stream(self._device)),
+            # Autocast would free its cached weights while the graph still reads them.
             torch.autocast("cuda", enabled=on, cache_enabled=False),
         ):
-            work()  # This compiles the kernels, and raises for a bad argument.
+            # This compiles the kernels. On the capture's stream it would also give cuBLAS a
+            # workspace outside the pool, which dropping one graph frees under the others.
+            work()
+            capturing = torch.cuda.graph(graph, pool, self._stream, "thread_local")
             try:
-                with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                with _without_collection(), capturing:
                     work()
             except RuntimeError as error:
-                raise RuntimeError(
-                    f"cuda_graph=True could not capture the model: {error}"
-                ) from error
+                raise RuntimeError(f"cuda_graph=True cannot capture the model: {error}") from error
         return graph
 
     def wait(self) -> None:
         torch.cuda.current_stream(self._device).synchronize()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting an earlier model would destroy its graphs, and that spoils a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _weights(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

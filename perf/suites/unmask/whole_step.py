@@ -26,15 +26,18 @@ class _Model(nn.Module):
     def forward(self, input_ids: Tensor, audio_mask: Tensor, attention_mask: Tensor) -> Any:
         seen = (attention_mask * (input_ids + audio_mask[:, None])[:, :, None]).sum(-1)
         place = torch.arange(input_ids.shape[-1], device=input_ids.device)
-        return SimpleNamespace(logits=self.table[(seen + 7 * place) % len(self.table)])
+        rows = torch.arange(len(self.table), device=input_ids.device)
+        one_hot = ((seen + 7 * place) % len(rows))[..., None] == rows
+        return SimpleNamespace(logits=one_hot.float() @ self.table)  # So that cuBLAS is captured.
 
 
 def graph_equals_the_plain_loop(device: torch.device, backend: Backend) -> str:
-    """Two buckets share a pool, one is used again by other requests, and then the weights move."""
-    model, graphs = _Model(device), Graphs()
+    """Three buckets share a pool of two graphs, one is used again, and then the weights move."""
+    model, graphs = _Model(device), Graphs(most=2)
     settings = _speech.Settings(CLASSES - 1, 2.0, 1.0, 5.0, 5.0, backend)
-    for call, lengths in enumerate([[5, 3], [70], [2, 9], [4, 4]]):
-        if call == 3:
+    for call, lengths in enumerate([[70], [5, 3], [1, 2, 3], [2, 9], [4, 4]]):
+        torch.cuda.empty_cache()
+        if call == 4:
             model.table = nn.Parameter(model.table.flip(0), requires_grad=False)
         prompts = [_prompt(3 + row, length, device) for row, length in enumerate(lengths)]
         schedules = [unmask.build_reveal_schedule(n, CODEBOOKS, STEPS, 1.0) for n in lengths]
@@ -44,7 +47,7 @@ def graph_equals_the_plain_loop(device: torch.device, backend: Backend) -> str:
                 results.append(_speech.decode(model, prompts, lengths, schedules, settings, choice))
         for replayed, plain in zip(*results, strict=True):
             require_equal(f"call {call}'s tokens", replayed, plain)
-    return "4 calls equal the plain loop"
+    return "5 calls equal the plain loop"
 
 
 def _prompt(text: int, frames: int, device: torch.device) -> _speech.Prompt:
