@@ -21,16 +21,17 @@ def imports(path):
 
 
 @pytest.mark.parametrize(
-    ("folder", "forbidden"),
+    ("files", "forbidden"),
     [
-        ("reference", r"triton|numpy|tokensieve\.(?!reference)"),
-        ("autotune", r"tokensieve\.(?!autotune|_files)"),
-        ("kernels", r"tokensieve\.(?!autotune|kernels)"),
-        ("perf", r"tokensieve\.cli"),
+        ("reference/*.py", r"triton|numpy|tokensieve\.(?!reference)|tokensieve\.reference\.fast"),
+        ("reference/fast/*.py", r"triton|tokensieve\.(?!reference)"),
+        ("autotune/**/*.py", r"tokensieve\.(?!autotune|_files)"),
+        ("kernels/**/*.py", r"tokensieve\.(?!autotune|kernels)"),
+        ("perf/**/*.py", r"tokensieve\.cli"),
     ],
 )
-def test_layers(folder, forbidden):
-    names = {name for path in (ROOT / folder).rglob("*.py") for name in imports(path)}
+def test_layers(files, forbidden):
+    names = {name for path in ROOT.glob(files) for name in imports(path)}
     assert names
     assert not [name for name in names if re.match(forbidden, name)]
 

@@ -48,4 +48,5 @@ def best(device: torch.device) -> float:
     memory = torch.ones(WORDS, dtype=torch.int32, device=device)
     inputs = [(memory, copy, *config) for copy in (False, True) for config in CONFIGS]
     timed = functools.partial(timing.graph, stream, seconds=0.02)
-    return memory.nbytes / min(timed([each])["median_us"] for each in inputs) * 1e6
+    with torch.cuda.device(device):
+        return memory.nbytes / min(timed([each])["median_us"] for each in inputs) * 1e6

@@ -92,7 +92,8 @@ def require_predictions(
         return _comparable(reference.confidence_of(tokens, logits, p, o["score"]), o["score"])
 
     ours, (narrow, wide) = _comparable(confidence, o["score"]), (measured(x, f) for f in floors)
-    oracle = ours.clamp(narrow.minimum(wide), narrow.maximum(wide))
+    give = slack[:, 0] / min(temperature or 1, 1)
+    oracle = ours.clamp(narrow.minimum(wide) - give, narrow.maximum(wide) + give)
     rival = oracle + measured(plain, floors[0]) - narrow
     dtype = confidence.dtype
     return require_close("confidence", ours.to(dtype), rival.to(dtype), oracle, least_magnitude=1)
