@@ -81,11 +81,12 @@ def exact_sum(terms: tl.tensor) -> tl.tensor:
     tl.static_assert(terms.shape[0] <= 2**13)
     coarse = terms + COARSE
     fine = terms + (-coarse + (COARSE + FINE))
-    high = tl.sum(_ulps_above(coarse, COARSE).to(tl.uint32), 0).to(tl.float32)
-    return high * 2.0**-18 + tl.sum(_ulps_above(fine, FINE), 0).to(tl.float32) * 2.0**-36
+    high, low = _ulps_above(coarse, COARSE), _ulps_above(fine, FINE).to(tl.int32)
+    return high.to(tl.float32) * 2.0**-18 + low.to(tl.float32) * 2.0**-36
 
 
 @triton.jit
 def _ulps_above(values: tl.tensor, ORIGIN: tl.constexpr) -> tl.tensor:
-    origin = tl.full((), ORIGIN, tl.float32).to(tl.int32, bitcast=True)
-    return values.to(tl.int32, bitcast=True) - origin
+    """Of all the values together. It is unsigned, so that a spoiled cell's NaN may wrap it."""
+    origin = tl.full((), ORIGIN, tl.float32).to(tl.uint32, bitcast=True)
+    return tl.sum(values.to(tl.uint32, bitcast=True) - origin, 0)

@@ -181,9 +181,9 @@ def _plan(
     tl.debug_barrier()
     lane = tl.arange(0, CANDIDATES)
     token = tl.load(history.candidates + lane)
+    schur = entries(source, problem, token, token, D, PRECISION)
     keys, gains, diagonal = load_tokens(state, token)
     handicap = None if state.handicap is None else tl.load(state.handicap + own(state, token))
-    schur = entries(source, problem, token, token, D, PRECISION)
     schur = _schur(schur, history, problem, token, diagonal, token, diagonal, done, BLOCK_T)
 
     # Candidates are in the order of their indices, so a lane number settles a tie.
@@ -235,9 +235,9 @@ def _update(
     used = first + slot < done
     # A spare slot repeats the block's first pick, whose row no other tile is writing.
     picks = tl.load(history.order + first + tl.where(used, slot, 0)) - problem.shift
+    rows = entries(source, problem, token, picks, D, PRECISION)
     keys, gains, diagonal = load_tokens(state, token)
     of_picks = tl.load(state.diagonal + own(state, picks))
-    rows = entries(source, problem, token, picks, D, PRECISION)
     rows = _schur(rows, history, problem, token, diagonal, picks, of_picks, first, BLOCK_T)
     rows = tl.where(used[None, :], rows, 0.0)
 

@@ -44,7 +44,7 @@ def test_without_a_gpu_no_kernel_speed_is_claimed(change_suite, tmp_path, capsys
     assert 0.1 < result["host_op_us"] < 1000
     goals = [goal for workload in result["workloads"] for goal in workload["goals"]]
     assert {goal["verdict"] for goal in goals if goal["device"] == "Hopper"} == {"not measured"}
-    assert {len(entry["launches"]) for entry in result["static"]["compiled"]} == {7}
+    assert {len(entry["launches"]) for entry in result["static"]["compiled"]} == {7, 11}
     assert len(result["static"]["traffic"]["launches"]) == 7
 
 

@@ -45,7 +45,8 @@ def test_production_shapes(compiler, name):
     assert re.search(WIDE_LOAD, changes)
     assert changes.count("shfl.") <= 18  # A thread adds up its own part of a row first.
     # The interpreter fuses nothing, so only here would a repeated token's 0 be seen to go.
-    assert not re.search(r"\b(fma\.\S*|mul\.|sub\.)f32", changes)
+    assert not re.search(r"\b(mul|sub)\.f32", changes)
+    assert set(re.findall(r"\bfma\.\S*f32.* (\S+);", changes)) <= {"0f00000000"}  # A plain product.
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])

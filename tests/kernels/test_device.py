@@ -67,7 +67,12 @@ def test_cdpruners_triton_path_never_calls_the_reference(device, monkeypatch):
         )
 
     expected = run("reference")
-    for name in ("cdpruner.greedy", "cdpruner.unit", "fast._greedy.rank", "fast.cdpruner._widened"):
+    for name in (
+        "cdpruner.greedy",
+        "cdpruner.unit",
+        "fast._greedy.greedy",
+        "fast.cdpruner._widened",
+    ):
         monkeypatch.delattr(f"tokensieve.reference.{name}")
     assert_same(run("triton"), expected)
 
@@ -83,7 +88,7 @@ def test_unmasks_triton_path_never_calls_the_reference(device, monkeypatch):
         return unmask.step(canvas, c, -c, mask_id=15, backend=backend, **options)
 
     expected = run("reference")
-    for name in ("guided_log_probs", "choose", "rank_cells", "_reveal", "philox"):
+    for name in ("guided_log_probs", "choose", "rank_cells", "reveal", "philox"):
         monkeypatch.delattr(f"tokensieve.reference.unmask.{name}")
     assert_same(run("triton"), expected)
 

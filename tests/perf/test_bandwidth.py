@@ -1,5 +1,7 @@
 """The kernel that measures the floor's bandwidth."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -22,6 +24,7 @@ def test_the_best_of_reading_and_copying_counts(monkeypatch):
         return {"median_us": 2.0 if (copy, *config) == (False, *bandwidth.CONFIGS[1]) else 3.0}
 
     monkeypatch.setattr(timing, "graph", graph)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     assert bandwidth.best(torch.device("meta")) == 2**31 / 2e-6
 
 

@@ -56,7 +56,9 @@ def test_production_shapes(compiler, target, name):
 
     assert len(record.launches) == (7 if tokens[..., 0].numel() <= 32_768 else 11)
     assert record.torch_ops == []
-    assert record.allocated_bytes < max(tokens.nbytes / 4, 2**20)
+    # In the shortest splits and slabs, the partial sums alone are a quarter and an eighth.
+    share = 1 / 2 if name in ("LLaVA-OneVision 0.5B", "SigLIP") else 1 / 4
+    assert record.allocated_bytes < max(share * tokens.nbytes, 2**20)
     assert [launch.kernel for launch in record.launches if launch.spilled] == []
     wide = [launch.kernel for launch in record.launches if re.search(WIDE_LOAD, launch.assembly)]
     assert set(READERS) <= set(wide)
