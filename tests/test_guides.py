@@ -48,6 +48,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.long
 def test_adding_a_kernel(checkout):
     reference, *rest = blocks("adding-a-kernel.md", "python")
     add(checkout, reference)

@@ -37,6 +37,7 @@ def run_bench(tmp_path, capsys):
 
 
 @pytest.mark.interpreter
+@pytest.mark.long
 def test_without_a_gpu_no_kernel_speed_is_claimed(change_suite, tmp_path, capsys):
     change_suite()
     result = run_bench(tmp_path, capsys)

@@ -11,6 +11,7 @@ from tokensieve.perf.harness.suite import Case
 from tokensieve.perf.suites import vidcom2
 
 
+@pytest.mark.long
 def test_without_a_gpu_it_interprets_and_says_so(tmp_path):
     result = python("-m", "tokensieve", "check", "vidcom2", "--json", tmp_path / "out.json")
     assert result.returncode == 0, result.stdout + result.stderr

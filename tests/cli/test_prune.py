@@ -56,6 +56,7 @@ def test_a_short_rotated_clip_of_odd_size(tmp_path, capsys):
 
 
 @pytest.mark.model
+@pytest.mark.long
 def test_a_rotated_photo_with_cdpruner(tmp_path, capsys):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6

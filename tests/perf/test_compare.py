@@ -137,6 +137,7 @@ def test_junit():
     ]
 
 
+@pytest.mark.long
 def test_pytest_benchmark_runs_the_same_workloads(tmp_path):
     saved = tmp_path / "out.json"
     result = python(

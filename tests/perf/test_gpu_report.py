@@ -74,6 +74,7 @@ def misbehave(unit, target, rehearsal):
     return {"outcome": {"algorithm": "a", "case": unit.name, "status": "pass", "detail": "fine"}}
 
 
+@pytest.mark.long
 def test_a_unit_that_raises_crashes_or_hangs_costs_only_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(units, "perform", misbehave)
     monkeypatch.setattr(stages, "UNIT_SECONDS", 12)
@@ -103,6 +104,7 @@ def test_a_stage_ends_on_time_and_blames_no_unit(tmp_path, monkeypatch):
 
 
 @pytest.mark.interpreter
+@pytest.mark.long
 def test_tuning_in_turns_gets_there_and_only_then_is_a_workload_timed_again(tmp_path, monkeypatch):
     class SmallerIsFaster(Rehearsal):
         def graph(self, call, inputs, reset, seconds=None):
