@@ -76,6 +76,7 @@ print(vidcom2.select(torch.randn(2, 4, 8), 0.5)[1].shape)
 """
 
 
+@pytest.mark.interpreter
 def test_vendoring(checkout):
     (commands,) = blocks("vendoring.md", "sh")
     subprocess.run(["bash", "-ec", commands], cwd=checkout, check=True)

@@ -181,9 +181,13 @@ def _plan(
     tl.debug_barrier()
     lane = tl.arange(0, CANDIDATES)
     token = tl.load(history.candidates + lane)
-    schur = entries(source, problem, token, token, D, PRECISION)
+    # A tile that dots compute comes first, and a stored one last. The other order spills in each.
+    if source.scales is not None:
+        schur = entries(source, problem, token, token, D, PRECISION)
     keys, gains, diagonal = load_tokens(state, token)
     handicap = None if state.handicap is None else tl.load(state.handicap + own(state, token))
+    if source.scales is None:
+        schur = entries(source, problem, token, token, D, PRECISION)
     schur = _schur(schur, history, problem, token, diagonal, token, diagonal, done, BLOCK_T)
 
     # Candidates are in the order of their indices, so a lane number settles a tie.
