@@ -17,8 +17,10 @@ FEWEST_FOR_A_VERDICT = 12  # The bootstrap is overconfident on a handful of ques
 def render(results: Json) -> str:
     pairs = results["pairs"]
     lengths = _column(pairs, "answer_tokens")
+    clip = [pair for pair in pairs if pair["is_video"]]
+    where = results["environment"]["gpu"] or "a CPU"
     parts = [
-        f"## On {results['environment']['gpu'] or 'a CPU'}",
+        f"## The clip alone, on {where}" if clip == pairs else f"## On {where}",
         f"`{results['model']}`; transformers {results['transformers']}; "
         f"{results_file.describe(results['environment'])}.",
         f"Questions: {len(pairs)}. Their answers have {lengths.min()} to {lengths.max()} tokens, "
@@ -27,12 +29,10 @@ def render(results: Json) -> str:
         f"takes a median of {np.median(_column(pairs, 'encoder_ms')):,.0f} ms.",
         "### Answers and time",
         _overview(pairs),
-        "### Against random",
-        _against_random(pairs),
-        "### What the split costs",
-        _split(pairs),
     ]
-    clip = [pair for pair in pairs if pair["is_video"]]
+    if clip != pairs:  # The clip's questions are too few for a verdict.
+        parts += ["### Against random", _against_random(pairs)]
+        parts += ["### What the split costs", _split(pairs)]
     if clip and _by_variant(clip).keys() != _by_variant(pairs).keys():
         parts += ["### On the clip alone", _overview(clip)]
     return "\n\n".join(parts)

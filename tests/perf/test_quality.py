@@ -97,6 +97,13 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert [text.count("| EVS") for text in (everywhere, on_the_clip)] == [0, 3]
     assert [text.count("| mine.py:like_vidcom2") for text in (everywhere, on_the_clip)] == [6, 3]
 
+    assert main(["quality", "--clip", "--pairs", "1", *options]) == 0
+    (alone,) = results_file.load(file, "tokensieve.quality")["pairs"]
+    among_all = results["pairs"][2]
+    assert [x["kl"] for x in alone["variants"]] == [x["kl"] for x in among_all["variants"]]
+    text = capsys.readouterr().out
+    assert (text[:17], text.count("| EVS"), text.count("###")) == ("## The clip alone", 3, 1)
+
 
 def test_results_from_before_evs_still_open():
     results = results_file.load(ROOT / "perf/results/quality/cpu.json", "tokensieve.quality")

@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--pairs", type=int, default=len(PAIRS), metavar="N", help="only the first N questions")
+    add("--clip", action="store_true", help="only the questions on the clip")
     add("--model", default=prune.DEFAULT_MODEL, help="a SmolVLM2 name or folder")
     add(
         "--method",
@@ -76,8 +77,9 @@ def run(arguments: argparse.Namespace) -> int:
     results = results_file.new("quality", device)
     results |= {"model": arguments.model, "transformers": transformers.__version__, "pairs": []}
     photos, encoded = Path(str(importlib.resources.files("skimage"))) / "data", {}
-    for index, (name, text) in enumerate(PAIRS[: arguments.pairs]):
-        say(f"Question {index + 1} of {arguments.pairs}, on {name}: {text}")
+    chosen = [pair for pair in PAIRS if pair[0] == CLIP or not arguments.clip][: arguments.pairs]
+    for number, (name, text) in enumerate(chosen, 1):
+        say(f"Question {number} of {len(chosen)}, on {name}: {text}")
         if name not in encoded:
             path = (data.FOLDER if name == CLIP else photos) / name
             media = photo.read(path) or video.read(path, FRAMES)
@@ -86,7 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
             synchronize(device)
             encoded[name] = media, tokens, round((time.perf_counter() - start) * 1e3, 3)
         media, tokens, encoder_ms = encoded[name]
-        pair = quality.measure(model.model, model.ask(media, text, tokens).inputs, index, own)
+        seed = PAIRS.index((name, text))
+        pair = quality.measure(model.model, model.ask(media, text, tokens).inputs, seed, own)
         ids = pair.pop("answer_ids")
         results["pairs"].append(
             {
