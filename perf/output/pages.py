@@ -64,7 +64,7 @@ def _quality_section(file: Path) -> str:
 
 def _files_in(folder: str) -> list[Path]:
     """A GPU's come first."""
-    return sorted((results_file.FOLDER / folder).glob("*.json"), key=lambda f: (f.stem == "cpu", f))
+    return sorted((results_file.FOLDER / folder).glob("*.json"), key=lambda f: ("cpu" in f.stem, f))
 
 
 def _plot_name(file: Path) -> str:
