@@ -86,14 +86,18 @@ def write_bars(path, signal, primaries, curve, codec="libx265"):
         rows = np.zeros((plane.height, plane.line_size // 2), "<u2")
         rows[:, : plane.width] = codes.round().repeat(plane.width // len(signal))
         plane.update(rows.tobytes())
+    # With B-frames, x265 takes the decoding times of a clip this short from uninitialised memory.
+    options = {"crf": "1", "x265-params": "log-level=none:bframes=0"}
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, 10, {"crf": "1", "x265-params": "log-level=none"})
+        stream = container.add_stream(codec, 10, options)
         stream.width, stream.height, stream.pix_fmt = frame.width, frame.height, frame.format.name
         for each in (frame, stream.codec_context):
             each.colorspace, each.color_range = 9, 1
             each.color_primaries, each.color_trc = primaries, curve
         frame.pts = 0
-        container.mux([*stream.encode(frame), *stream.encode()])
+        (packet,) = *stream.encode(frame), *stream.encode()
+        assert packet.dts == 0
+        container.mux(packet)
     return path
 
 
