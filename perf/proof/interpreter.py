@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 
 from tokensieve.autotune import Gpu
 from tokensieve.kernels import _device
-from tokensieve.perf.proof import arithmetic
+from tokensieve.perf.proof import _memos, arithmetic
 from tokensieve.perf.proof._patching import Patches
 from tokensieve.perf.proof.memory import KernelFault, Memory
 from tokensieve.perf.proof.scheduler import Scheduler
@@ -52,6 +52,7 @@ def checked(
     with Patches() as patches:
         patches.replace(_device, "enter", enter)
         arithmetic.install(patches)
+        _memos.install(patches)
         _repair_interpreter(patches)
         yield _watch_memory(patches, np.random.default_rng(seed), resident)
 

@@ -8,6 +8,7 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -24,28 +25,29 @@ class _Program:
     def __init__(self, body: Callable[[], None]) -> None:
         self.finished = self._cancelled = False
         self._error: BaseException | None = None
-        self._may_run, self._has_stopped = threading.Semaphore(0), threading.Semaphore(0)
+        self._may_run: SimpleQueue[None] = SimpleQueue()  # As a semaphore, which is slower.
+        self._has_stopped: SimpleQueue[None] = SimpleQueue()
         run = contextvars.copy_context().run  # It holds NumPy's error settings.
         self._thread = threading.Thread(target=run, args=(self._main, body), daemon=True)
         self._thread.start()
 
     def take_turn(self) -> None:
-        self._may_run.release()
-        self._has_stopped.acquire()
+        self._may_run.put(None)
+        self._has_stopped.get()
         if self._error:
             raise self._error
 
     def pause(self) -> None:
-        self._has_stopped.release()
+        self._has_stopped.put(None)
         self._wait()
 
     def cancel(self) -> None:
         self._cancelled = True
-        self._may_run.release()
+        self._may_run.put(None)
         self._thread.join()
 
     def _wait(self) -> None:
-        self._may_run.acquire()
+        self._may_run.get()
         if self._cancelled:
             raise _Cancelled
 
@@ -56,7 +58,7 @@ class _Program:
         except BaseException as error:
             self._error = error
         self.finished = True
-        self._has_stopped.release()
+        self._has_stopped.put(None)
 
 
 class Scheduler:

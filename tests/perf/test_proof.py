@@ -189,6 +189,28 @@ def test_a_barrier_across_the_grid_needs_every_program_resident():
             meet[(5,)](counter())
 
 
+def built(element, shape):
+    """What Triton makes of a block of this type and shape, or why it refuses."""
+    try:
+        block = tl.block_type(element, shape)
+    except (TypeError, ValueError) as error:
+        return repr(error)
+    handle = object()
+    tensor = tl.tensor(handle, block)
+    assert (tensor.handle, tensor.type, tensor.dtype) == (handle, block, element)
+    return repr([vars(block), tensor.shape, tensor.numel])
+
+
+@pytest.mark.interpreter
+def test_remembered_types_are_the_ones_triton_would_build():
+    elements = [tl.int32, tl.uint32, tl.float16, tl.bfloat16, tl.pointer_type(tl.float16)]
+    shapes = [[1], [8], [8.0], [tl.constexpr(8)], [2, 4], [4, 2], [8, 1], [3], [], [2**21]]
+    cases = [(element, shape) for element in elements for shape in shapes] * 2
+    expected = [built(*case) for case in cases]
+    with checked():
+        assert [built(*case) for case in cases] == expected
+
+
 @pytest.mark.interpreter
 def test_programs_are_shuffled_and_bytes_counted():
     order = torch.zeros(16, dtype=torch.int32)
