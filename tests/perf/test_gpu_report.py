@@ -77,20 +77,22 @@ def misbehave(unit, target, rehearsal):
 @pytest.mark.long
 def test_a_unit_that_raises_crashes_or_hangs_costs_only_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(units, "perform", misbehave)
-    monkeypatch.setattr(stages, "UNIT_SECONDS", 12)
-    todo = [Unit("parity", "a", name) for name in ("raises", "crashes", "hangs", "works")]
+    names = "raises", "crashes", "works", "hangs", "works too"
+    todo = [Unit("parity", "a", name) for name in names]
     ledger, on_disk = Ledger(tmp_path, ENVIRONMENT, rehearsal=False), []
 
     def progress(_):
         on_disk.append(len(json.loads((ledger.folder / "units.json").read_bytes())["units"]))
+        # A limit includes the start of a process, so only the one that hangs gets a short one.
+        monkeypatch.setattr(stages, "UNIT_SECONDS", 1 if len(on_disk) == 3 else 200)
 
     assert stages.Runner(MACHINE, ledger, progress, math.inf).run(todo) == []
-    assert on_disk == [1, 2, 3, 4]
+    assert on_disk == [1, 2, 3, 4, 5]
     assert Ledger(tmp_path, {**ENVIRONMENT, "triton": "9.0"}, rehearsal=False).done == {}
     assert list(Ledger(tmp_path, ENVIRONMENT, rehearsal=False).failures().values()) == [
         "ZeroDivisionError: division by zero",
         "the process died with exit code 7",
-        "no result in 12 s",
+        "no result in 1 s",
     ]
 
 
