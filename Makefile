@@ -10,6 +10,9 @@ VLLM_ENV := .venv/vllm-$(VLLM)
 # One thread a worker: with two each, they spend their time waiting for one another.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 ACTIONLINT := .venv/actionlint/bin/actionlint
+# Python compiles what it imports, once. pip would compile every file, which takes minutes.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-triton test-transformers test-vllm test-install test-candidates
 .PHONY: other-versions lint lint-workflow docs benchmark gpu-report
@@ -28,7 +31,7 @@ other-versions: $(OTHER_TRITON) $(OTHER_TRANSFORMERS)
 
 # Another Triton, by default the oldest that we support, ahead of the installed one on the path.
 test-triton: $(OTHER_TRITON)
-	PYTHONPATH=$(abspath $(OTHER_TRITON)) $(PYTEST) -m "not slow and not long" \
+	PYTHONPATH=$(abspath $(OTHER_TRITON)) $(PYTEST) -m "not slow" \
 		tests/kernels tests/plans tests/*/test_kernels.py tests/*/test_compiles.py \
 		tests/perf/test_proof.py
 
@@ -67,16 +70,18 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/python -m tokensieve.perf.output.pages docs
 
-$(READY): pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[quality,diffusers,omnivoice,plot,dev]"
+
+$(READY): pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[quality,diffusers,omnivoice,plot,dev]"
 	touch $@
 
 $(OTHER_TRITON): | $(READY)
-	$(BIN)/pip install --quiet --no-deps --target $@ triton==$(TRITON)
+	$(INSTALL) --no-deps --target $@ triton==$(TRITON)
 
 $(OTHER_TRANSFORMERS): .venv/transformers-%: | $(READY)
-	$(BIN)/pip install --quiet --no-warn-conflicts --target $@ transformers==$*
+	$(INSTALL) --no-warn-conflicts --target $@ transformers==$*
 
 $(VLLM_ENV)/.ready: | $(READY)
 	bash .ci/install-vllm $(VLLM_ENV) $(VLLM)

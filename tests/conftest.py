@@ -28,7 +28,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    """Compiling is slow, so `make test` does it for Hopper alone."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "compiler" in item.fixturenames and parameters.get("target", "sm_90") != "sm_90":
+        item.add_marker("long")
+
+
 def pytest_runtest_setup(item):
+    # Otherwise each process draws its own seed, and a test could fail by chance.
+    (torch if HAS_GPU else torch.default_generator).manual_seed(0)
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
     if item.get_closest_marker("interpreter") and HAS_GPU:

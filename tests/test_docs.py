@@ -14,6 +14,7 @@ from tokensieve import cli
 from tokensieve.perf.output import pages
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+REAL_MODEL = [pytest.mark.model, pytest.mark.long]
 
 
 def blocks(page, language):
@@ -121,7 +122,7 @@ EXAMPLES = {
 @pytest.mark.parametrize(
     ("page", "index"),
     [
-        pytest.param(page, index, marks=pytest.mark.model if ".from_pretrained(" in code else ())
+        pytest.param(page, index, marks=REAL_MODEL if ".from_pretrained(" in code else ())
         for page in PAGES
         if page != "adding-a-kernel.md"  # test_guides.py follows it.
         for index, code in enumerate(blocks(page, "py(?:thon)?"))

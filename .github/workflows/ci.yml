@@ -21,10 +21,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           fetch-depth: 0 # .ci/test-install installs from this clone, so it needs the history.
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.11"
-      # It installs actionlint.
+      # It installs Python and actionlint.
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 

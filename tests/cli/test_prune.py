@@ -32,6 +32,7 @@ def vlm():
 
 
 @pytest.mark.model
+@pytest.mark.long
 def test_the_bundled_clip_through_the_kernels(tmp_path):
     options = ["--frames", 4, "--backend", "triton", "--picture", tmp_path / "out.png"]
     result = python("-m", "tokensieve", "prune", BUNNY, "--ask", "What animal is this?", *options)

@@ -60,7 +60,7 @@ def test_other_targets_compile(compiler, target):
         meta(1, 1, 1).as_strided((1, 1, 1), (1, 1, 1)),
         meta(1, 49, 666, dtype=torch.float16)[:, :40, ::2].expand(5, -1, -1),
         meta(2**32 + 64).as_strided((2, 2, 2), (2**31, 8, 2**31 + 1)),
-        pytest.param(meta(2, 4, 65_536), marks=pytest.mark.long),
+        pytest.param(meta(2, 4, 65_536), marks=[pytest.mark.long, pytest.mark.slow]),
     ],
     ids=["all ones", "odd and broadcast", "64-bit strides", "the channel limit"],
 )

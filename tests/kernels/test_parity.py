@@ -4,12 +4,12 @@ import pytest
 
 from tokensieve.perf.harness import suite
 
-LONG = {"816 of 1,088 with rank 576"}
+MARKS = {"816 of 1,088 with rank 576": [pytest.mark.long, pytest.mark.slow]}
 CASES = [
     pytest.param(
         case,
         id=f"{algorithm}: {case.name}",
-        marks=pytest.mark.gpu if case.needs_gpu else pytest.mark.long if case.name in LONG else (),
+        marks=pytest.mark.gpu if case.needs_gpu else MARKS.get(case.name, ()),
     )
     for algorithm in suite.algorithms()
     for case in suite.load(algorithm).cases
