@@ -22,10 +22,8 @@ class Chat:
         self.pruned = prune_inputs(self.model, self.whole, method="vidcom2", q=0.75)
 
     def answer(self, **options):
-        # A random model would also say placeholders.
-        special = list(self.tokenizer.added_tokens_decoder)
         options = {"max_new_tokens": 3, "return_dict_in_generate": True, **options}
-        return self.model.generate(**self.pruned, suppress_tokens=special, **options)
+        return self.model.generate(**self.pruned, **options)
 
     def say(self, side="left"):
         texts = REPLIES[: len(self.pruned.input_ids)]
@@ -72,10 +70,14 @@ def test_a_batch_whose_replies_are_of_unlike_lengths(kind, side):
 @pytest.mark.parametrize("pads_with_end", [False, True])
 def test_a_batch_in_which_one_answer_ends_early(monkeypatch, kind, pads_with_end):
     chat = Chat(kind, MIXED, "An image here")
-    first, second = chat.answer(max_new_tokens=5).sequences[:, -5:].tolist()
-    assert first[1] not in (first[0], *second)
-    monkeypatch.setattr(chat.model.generation_config, "eos_token_id", [first[1]])
-    output = chat.answer(max_new_tokens=5, **{"pad_token_id": first[1]} if pads_with_end else {})
+    end, start = 9, chat.pruned.input_ids.shape[1]
+    script = [[1, end, 2, 3, 4], [1, 2, 3, 4, 5]]
+    monkeypatch.setattr(chat.model.generation_config, "eos_token_id", [end])
+    output = chat.answer(
+        max_new_tokens=5,
+        prefix_allowed_tokens_fn=lambda row, ids: [script[row][len(ids) - start]],
+        **{"pad_token_id": end} if pads_with_end else {},
+    )
     chat.go_on(output, spoken=torch.tensor([[1, 1, 0, 0, 0], [1] * 5]))
     monkeypatch.undo()
     chat.check(cached=kind != "qwen3_5")

@@ -98,8 +98,15 @@ def load(kind):
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     model.generation_config.pad_token_id = processor.tokenizer.pad_token_id
+    # A random model would also say placeholders.
+    model.generation_config.suppress_tokens = list(processor.tokenizer.added_tokens_decoder)
     if kind == "gemma3":  # It starts as zeros, which would make all patches alike.
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    # Linear attention subtracts running sums of its log-decay. With the random decay these reach
+    # thousands, and their last bit shows in the logits. A slow one also remembers far tokens.
+    for name, parameter in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            torch.nn.init.constant_(parameter, -3)
     return model, processor
 
 
