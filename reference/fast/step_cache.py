@@ -8,7 +8,7 @@ from torch import Tensor
 from tokensieve.reference import step_cache as reference
 from tokensieve.reference._dtypes import wide
 
-PART = 2**18  # Smaller parts lose more to PyTorch's calls than they win in the cache.
+PART = 2**19  # Smaller parts lose more to PyTorch's calls than they win in the cache.
 
 
 def relative_l1(current: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
