@@ -38,6 +38,28 @@ def select(patches: Tensor, threshold: float, patch_size: int | None = None) -> 
     return with_sources(torch.stack(computed))
 
 
+def spread(outputs: Tensor, mask: Tensor, tolerance: float) -> Reuse:
+    """Also compute each patch whose attention output is unlike the last one computed at its place.
+
+    `outputs` is `[T, P, D]`, and the `[T, P]` mask has the patches that are computed in any case.
+    """
+    outputs = outputs.to(wide(outputs))
+    held = outputs[0]
+    computed = [torch.ones_like(mask[0])]
+    for output, anyway in zip(outputs[1:], mask[1:], strict=True):
+        computed.append(anyway | has_moved(output, held, tolerance))
+        held = output.where(computed[-1][:, None], held)
+    return with_sources(torch.stack(computed))
+
+
+def has_moved(output: Tensor, held: Tensor, tolerance: float) -> Tensor:
+    """Return whether ‖output − held‖ > tolerance · ‖held‖ for each row, or either is not finite."""
+    distance, size = (output - held).norm(dim=-1), held.norm(dim=-1)
+    # The square of a tiny difference would round to 0.
+    moved = distance > tolerance * size if tolerance else (output != held).any(-1)
+    return moved | ~(distance + size).isfinite()
+
+
 def is_small(difference: Tensor, threshold: float) -> Tensor:
     """Return whether each row's root mean square is at most `threshold`, and False for NaN."""
     if threshold == 0:  # The square of a tiny difference would round to 0.

@@ -31,3 +31,11 @@ def check_sizes(name: str, unit: str, count: int, width: int) -> None:
 def checked_threshold(value: object, name: str = "threshold") -> float:
     """Return a threshold as a Python float. A negative, infinite or NaN one is refused."""
     return _validate.number(name, value, 0, MAX_THRESHOLD)
+
+
+def checked_tolerance(value: object, name: str = "tolerance") -> float:
+    """Return patch reuse's tolerance as a Python float. Unlike a threshold, it may be infinite."""
+    tolerance = _validate.real(name, value)
+    if not (0 <= tolerance <= MAX_THRESHOLD or tolerance == torch.inf):
+        raise ValueError(f"{name} must be from 0 to {MAX_THRESHOLD:g}, or inf, got {tolerance:g}")
+    return tolerance

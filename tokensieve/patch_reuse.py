@@ -1,7 +1,10 @@
 """Patch reuse: find the patches of a video that the vision encoder need not compute again.
 
 In much video, most patches are nearly the same as a frame earlier. `select` decides from the
-pixels alone which patches changed, and names an earlier patch to stand for each of the others.
+pixels which patches changed, and names an earlier patch to stand for each of the others. That is
+not enough, because attention carries a change into patches whose own pixels stay the same. So in
+each block of the encoder, `spread` adds the patches that the change has reached.
+
 The idea is that of Eventful Transformers (Dutson et al., ICCV 2023), run-length tokenisation
 (Choudhury et al., NeurIPS 2024) and STC-Cacher (Wang et al., arXiv 2512.00891).
 """
@@ -22,7 +25,9 @@ if TYPE_CHECKING:
 else:
     kernels = _ops.LazyModule("tokensieve.kernels.patch_reuse")
 
-__all__ = ["Reuse", "select"]
+__all__ = ["Reuse", "select", "spread"]
+
+TOLERANCE = 0.5
 
 
 @_ops.public()
@@ -78,6 +83,46 @@ def select(
     return Reuse(*_select(_ops.detached(patches), threshold, patch_size, backend))
 
 
+@_ops.public()
+def spread(
+    outputs: Tensor, mask: Tensor, tolerance: float = TOLERANCE, *, backend: Backend = "auto"
+) -> Reuse:
+    """Add to the computed patches those whose attention output has moved too far to be reused.
+
+    Let o be a patch's output, and h that of the last patch that was computed at the same place. The
+    patch is computed if ‖o − h‖ > `tolerance` · ‖h‖, or if either norm is not finite. All of frame
+    0 is computed, and so is every patch in `mask`.
+
+    Args:
+        outputs: `[T, P, D]`, one block's attention output for every patch of T frames, over all
+            heads and before the output projection. It may have any strides.
+        mask: `[T, P]` bool, the patches that the block before computed, or that `select` chose.
+        tolerance: The largest relative change that is reused. At 0, only exact repeats are reused,
+            and at infinity, no finite patch is added.
+        backend: The implementation to run, as for `select`.
+
+    Returns:
+        The grown `mask` and each patch's `source`, as `select` returns them.
+
+    Example:
+        >>> outputs = torch.tensor([10.0, 13.0, 16.0, 17.0]).view(4, 1, 1)  # One place drifts.
+        >>> spread(outputs, torch.zeros(4, 1, dtype=torch.bool)).source.flatten()
+        tensor([0, 0, 2, 2])
+    """
+    _validate.floats("outputs", outputs, "[T, P, D]", backend)
+    _validate.on_device("mask", _validate.tensor("mask", mask, "[T, P]"), outputs.device)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask must be bool, got {mask.dtype}")
+    frames, places, width = outputs.shape
+    if mask.shape != (frames, places):
+        raise ValueError(f"mask must have shape {[frames, places]}, got {list(mask.shape)}")
+    tolerance = _pixels.checked_tolerance(tolerance)
+    _pixels.check_sizes("outputs", "patch", frames * places, width)
+    if frames * places == 0:
+        return Reuse(*_empty_reuse(outputs, None))
+    return Reuse(*_spread(_ops.detached(outputs), mask, tolerance, backend))
+
+
 def _grid(patches: Tensor, patch_size: int | None) -> tuple[int, int]:
     """Return T and P."""
     if patch_size is None:
@@ -97,4 +142,12 @@ _select = _ops.define(
     reference=reference.select,
     triton=kernels.select,
     fast=fast.select,
+)
+_spread = _ops.define(
+    "patch_reuse_spread(Tensor outputs, Tensor mask, float tolerance, str backend)"
+    " -> (Tensor, Tensor)",
+    fake=lambda outputs, *_: _empty_reuse(outputs, None),
+    reference=reference.spread,
+    triton=kernels.spread,
+    fast=fast.spread,
 )

@@ -32,6 +32,24 @@ def select(patches: Tensor, threshold: float, patch_size: int | None = None) -> 
     return with_sources(mask.flatten(1))
 
 
+def spread(outputs: Tensor, mask: Tensor, tolerance: float) -> Reuse:
+    held = outputs[0].to(wide(outputs), copy=True, memory_format=torch.contiguous_format)
+    size, error = held.norm(dim=1), torch.empty_like(held)
+    grown = mask.clone(memory_format=torch.contiguous_format)
+    grown[0] = True
+
+    for output, computed in zip(outputs[1:], grown[1:], strict=True):
+        torch.sub(output if output.dtype == held.dtype else error.copy_(output), held, out=error)
+        # The square of a tiny difference would round to 0, and pass for an exact repeat.
+        distance = error.norm(dim=1) if tolerance else error.abs_().sum(1)
+        computed |= (distance > tolerance * size) | ~(distance + size).isfinite()
+        places = computed.nonzero()[:, 0]
+        new = output.index_select(0, places).to(held.dtype)
+        held.index_copy_(0, places, new)
+        size.index_copy_(0, places, new.norm(dim=1))
+    return with_sources(grown)
+
+
 def _as_bands(patches: Tensor, patch_size: int | None) -> tuple[Tensor, int]:
     """Return a view `[T, C, bands of patches, lines of a band, W]`, and the width of a patch."""
     if patch_size is None:

@@ -15,3 +15,13 @@ def eager_mask(patches: Tensor, threshold: float, patch_size: int | None) -> Ten
         masks.append(~((rows - held).square().mean(-1).sqrt() <= threshold))
         held = torch.where(masks[-1][:, None], rows, held)
     return torch.stack(masks)
+
+
+def eager_spread(outputs: Tensor, mask: Tensor, tolerance: float) -> Tensor:
+    """Return the grown `[T, P]` mask, in the same way."""
+    held, masks = outputs[0].float(), [torch.ones_like(mask[0])]
+    for output, anyway in zip(outputs[1:], mask[1:], strict=True):
+        rows = output.float()
+        masks.append(anyway | ~((rows - held).norm(dim=1) <= tolerance * held.norm(dim=1)))
+        held = torch.where(masks[-1][:, None], rows, held)
+    return torch.stack(masks)
