@@ -148,7 +148,8 @@ EXAMPLES = {
     "encoder.md": [(a_qwen, lambda names: names["both"].computed < 1)],
     "evs.md": [(dict, shapes(kept=(256, 576), exactly=(200, 576)))],
     "integrations.md": [(a_voice, lambda names: len(names["audio"]) == 2)],
-    "patch-reuse.md": [(dict, shapes(results=(17, 768), features=(8, 16, 768)))],
+    "patch-attention.md": [(dict, shapes(output=(8, 12, 64), log_sum_exp=(8, 12)))],
+    "patch-reuse.md": [(dict, shapes(results=(18, 768), features=(8, 16, 768)))],
     "pixelprune.md": [(dict, shapes(tokens=(8, 6, 3072), kept=(6, 3072)))],
     "ref2va.md": [(dict, shapes(visual=(16, 96), audio=(80, 32)))],
     "step-cache.md": [

@@ -1,12 +1,12 @@
 """Draw clips and forms whose content is known, and save them as a camera or a scanner would.
 
-A seed decides the content, so `cards` and `fields` can tell it without drawing anything. The
-backgrounds are the bundled clip and photos that come with scikit-image, which `docs/quality.md`
-credits.
+A seed decides the content, so `cards`, `edit` and `fields` can tell it without drawing anything.
+The backgrounds are the bundled clip and photos that come with scikit-image, which
+`docs/quality.md` credits.
 """
 
 import importlib.resources
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
@@ -22,6 +22,7 @@ FRAME = (640, 480)
 PAGE = (1536, 768)
 FEWEST_FRAMES = 3
 SENSOR_NOISE, SCANNER_NOISE = 4, 2  # Standard deviations, in grey levels.
+PRINT_SIZES = (20, 28, 40, 56)  # The heights of an edited text, in pixels.
 
 BACKGROUNDS = ("rocket.jpg", "coffee.png", "astronaut.png", "coins.png")
 WORDS = (
@@ -47,15 +48,22 @@ class Card(NamedTuple):
     text: str
 
 
+class Edit(NamedTuple):
+    """A text that is on a panel from the start, and the text that the panel shows in the end."""
+
+    old: str
+    new: str
+    size: int
+    in_place: bool
+    """Whether the new text overwrites the old. If not, the old one vanishes from another line."""
+
+
 Scene = Callable[[Random, int], Iterator[Image.Image]]
 
 
 def still_camera(random: Random, frames: int) -> Iterator[Image.Image]:
     """A ball rolls across a photo, and every frame has its own sensor noise."""
-    photos = importlib.resources.files("skimage") / "data"
-    with Image.open(str(photos / random.choice(BACKGROUNDS))) as photo:
-        background = ImageOps.fit(photo.convert("RGB"), FRAME)
-    height = random.randrange(300, 440)
+    background, height = _photo(random), random.randrange(300, 440)
     for across in np.linspace(40, FRAME[0] - 40, frames):
         frame = background.copy()
         ImageDraw.Draw(frame).circle((float(across), height), 24, fill="orange")
@@ -104,15 +112,44 @@ def cards(seed: int, frames: int) -> tuple[Card, Card]:
 def clip(path: Path, scene: Scene, seed: int = 0, frames: int = 8) -> None:
     """Write an H.264 clip of `scene` at one frame a second, with the seed's `cards` on it."""
     random, texts = Random(f"clip {seed}"), dict(cards(seed, frames))
-    with av.open(str(path), "w") as file:
-        # The encoder's output depends on its number of threads.
-        stream = file.add_stream("libx264", rate=1, options={"crf": "23", "threads": "1"})
-        stream.width, stream.height = FRAME
+
+    def with_cards() -> Iterator[Image.Image]:
         for index, frame in enumerate(scene(random, frames)):
             if index in texts:
                 _draw_card(frame, texts[index], random)
-            file.mux(stream.encode(av.VideoFrame.from_image(frame)))
-        file.mux(stream.encode())
+            yield frame
+
+    _write_clip(path, with_cards())
+
+
+def edit(seed: int) -> Edit:
+    """Return a clip's edit. Any eight seeds in a row give both kinds at every size of print."""
+    random, in_place = Random(f"edit {seed}"), seed % 2 == 0
+    texts = FIELDS["room number"] if in_place else WORDS.upper()
+    old, new = random.sample(texts.split(), 2)
+    return Edit(old, new, PRINT_SIZES[seed // 2 % len(PRINT_SIZES)], in_place)
+
+
+def edited_clip(path: Path, is_filmed: bool, seed: int = 0, frames: int = 8) -> None:
+    """Write a clip in which nothing moves but the seed's `edit`, which happens after a third of it.
+
+    The panel is a window on a screen, or a sign before a camera with sensor noise.
+    """
+    random, (old, new, size, in_place) = Random(f"edited {seed}"), edit(seed)
+    panel, font = _photo(random), ImageFont.load_default(size)
+    left, top = random.randrange(20, 160), random.randrange(20, 140)
+    draw = ImageDraw.Draw(panel)
+    draw.rectangle((left, top, left + 460, top + 320), fill="white")
+    draw.rectangle((left, top, left + 460, top + 28), fill="navy")
+    x, lines = left + random.randrange(20, 200), random.sample(range(top + 50, top + 250, 64), 2)
+
+    def showing(text: str, y: int) -> Image.Image:
+        frame = panel.copy()
+        ImageDraw.Draw(frame).text((x, y), text, fill="black", font=font)
+        return _with_noise(frame, SENSOR_NOISE, random) if is_filmed else frame
+
+    before, after = (old, lines[0]), (new, lines[0] if in_place else lines[1])
+    _write_clip(path, (showing(*(before if n < frames // 3 else after)) for n in range(frames)))
 
 
 def fields(seed: int) -> dict[str, str]:
@@ -134,6 +171,22 @@ def form(path: Path, seed: int = 0) -> None:
         draw.text((left, top), f"{name.capitalize()}: {value}", fill="black", font=font)
         draw.line((left, top + 32, left + 280, top + 32), fill="gray")
     _with_noise(page, SCANNER_NOISE, random).save(path)
+
+
+def _photo(random: Random) -> Image.Image:
+    photos = importlib.resources.files("skimage") / "data"
+    with Image.open(str(photos / random.choice(BACKGROUNDS))) as photo:
+        return ImageOps.fit(photo.convert("RGB"), FRAME)
+
+
+def _write_clip(path: Path, frames: Iterable[Image.Image]) -> None:
+    with av.open(str(path), "w") as file:
+        # The encoder's output depends on its number of threads.
+        stream = file.add_stream("libx264", rate=1, options={"crf": "23", "threads": "1"})
+        stream.width, stream.height = FRAME
+        for frame in frames:
+            file.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        file.mux(stream.encode())
 
 
 def _with_noise(picture: Image.Image, deviation: float, random: Random) -> Image.Image:

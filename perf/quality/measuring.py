@@ -72,7 +72,7 @@ class Examiner:
         # A GPU compiles kernels for each setting and shape. A CPU only has to touch the weights.
         smallest = min((x for x in self.settings if x.share), key=lambda setting: setting.share)
         for setting in [smallest] if self.model.device.type == "cpu" else self.settings:
-            self._first_token(setting, process(question.text, setting.share))
+            self._first_token(setting, for_warming_up(process(question.text, setting.share)))
         for setting in self.settings:
             arguments = setting, process(question.text, setting.share)
             seconds = eager_seconds(self._first_token, arguments, self.model.device)
@@ -80,16 +80,14 @@ class Examiner:
         return times
 
     def _first_token(self, setting: Setting, inputs: Inputs) -> None:
-        if setting.options:
-            pruning = pruning_of(setting)
+        pruning = pruning_of(setting).for_timing(self.model)
+        if setting.options or pruning.skipping.always_runs:
             inputs = pruning.prune(pruning.encode(self.model, inputs))
         self._reply(inputs, 1)
 
     def _prompts(self, inputs: Inputs, share: float, pruning: Settings) -> Prompts:
         """Run the vision encoder, unless an earlier setting or question gave it the same work."""
-        skipping = pruning.skipping
-        # The encoder heeds `keep_last` only under PixelPrune.
-        key = share, skipping.reuse if skipping.pixelprune is None else skipping
+        key = share, pruning.skipping
         prompts = pruning.encode(self.model, inputs, run=self._runs.get(key))
         self._runs[key] = prompts.run
         return prompts
@@ -124,6 +122,15 @@ def pruning_of(setting: Setting, seed: int = 0) -> Settings:
         options["seed"] = seed
     # As a keyword, `use_cache` would go to a user's method that takes `**kwargs`.
     return replace(Settings.checked(**options), use_cache=True)
+
+
+def for_warming_up(inputs: Inputs) -> dict[str, Any]:
+    """Return inputs of the same sizes, whose pixels are shifted across the patches' borders.
+
+    Other patches are then skipped, so a warm-up prepares nothing that depends on the content.
+    """
+    pixels = {name: x for name, x in inputs.items() if name.startswith("pixel_values")}
+    return {**inputs, **{name: x.roll(x.shape[-1] // 2 + 5) for name, x in pixels.items()}}
 
 
 def compare(truth: Tensor, found: Tensor) -> dict[str, float]:

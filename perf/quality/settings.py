@@ -22,13 +22,14 @@ class Setting:
         return float(self.options.get("q", 0))
 
 
-def for_videos(qs: Sequence[float], reuse: float, own: OwnMethods) -> list[Setting]:
+def for_videos(qs: Sequence[float], reuse: Mapping[str, float], own: OwnMethods) -> list[Setting]:
+    """`reuse` has the keywords of patch reuse."""
     methods: dict[str, Mapping[str, Any]] = {
         "EVS": {"method": "evs"},
         "EVS, keep_last": {"method": "evs", "keep_last": True},
-        "reuse and VidCom2": {"method": "vidcom2", "reuse": reuse},
+        "reuse and VidCom2": {"method": "vidcom2", **reuse},
     }
-    whole = Setting("reuse", {"reuse": reuse})
+    whole = Setting("reuse", reuse)
     return [*_without_a_library("frames"), whole, *_with_a_budget(qs, methods, own)]
 
 

@@ -16,7 +16,9 @@ def render(results: Json) -> str:
     if results["version"] == 1:
         return version1.render(results)
     groups = summary.by_group(results)
-    parts = [f"## On {results['environment']['gpu'] or 'a CPU'}", " ".join(_provenance(results))]
+    chosen = ", with chosen settings" if results["run"].get("settings") else ""
+    title = f"## On {results['environment']['gpu'] or 'a CPU'}{chosen}"
+    parts = [title, " ".join(_provenance(results))]
     for group, rows in groups.items():
         cells = [_cells(row, rows[UNPRUNED]) for row in rows.values()]
         parts += [f"### {group[:1].upper()}{group[1:]}", table(HEADERS, cells)]
@@ -34,8 +36,12 @@ def _provenance(results: Json) -> Iterator[str]:
     yield f"on transformers {results['transformers']}."
     if any(pair["is_video"] for pair in pairs):
         yield f"Videos have up to {run['frames']} frames."
-        yield f"Patch reuse has a threshold of {run['reuse']:g}."
-    if not all(pair["is_video"] for pair in pairs):
+    rows = {variant["method"] for pair in pairs for variant in pair["variants"]}
+    if any(name.startswith("reuse") for name in rows):
+        # A file that names no tolerance is from a release in which no change spread.
+        tolerance = run.get("reuse_tolerance", "inf")
+        yield f"Patch reuse has a threshold of {run['reuse']:g} and a tolerance of {tolerance}."
+    if any(name.startswith("PixelPrune") for name in rows):
         yield f"PixelPrune has a threshold of {run['threshold']:g}."
     for verb, records in (("answered", pairs), ("timed", times)):
         places = dict.fromkeys(results_file.describe(record["environment"]) for record in records)

@@ -63,7 +63,7 @@ class _Part(NamedTuple):
     """The attention of a run's distinct queries to some of their keys."""
 
     attention: Attention
-    index: Tensor
+    rows: Tensor
     """The row of `attention` for each query."""
 
 
@@ -87,19 +87,19 @@ class _Call:
         in_both = int(torch.isin(query_rows[:middle].unique(), query_rows[middle:]).sum())
         if in_both * int(shared.sum()) > COST_OF_A_PART * len(distinct):
             if done:
-                earlier = index.new_empty(len(distinct)).index_put_((index,), done.index)
-                done = done._replace(index=earlier)
+                earlier = index.new_empty(len(distinct)).index_put_((index,), done.rows)
+                done = done._replace(rows=earlier)
             done = _Part(self._extended(distinct, key_rows[0, shared], done), index)
             key_rows = key_rows[:, ~shared]
         for half in (slice(middle), slice(middle, None)):
-            part = done._replace(index=done.index[half]) if done else None
+            part = done._replace(rows=done.rows[half]) if done else None
             self.attend_to_shared_keys(at[half], query_rows[half], key_rows[half], part)
 
     def _extended(self, query_rows: Tensor, key_rows: Tensor, done: _Part | None) -> Attention:
         """Let some queries attend to more keys, and merge that with what is `done` for them."""
         if done is None:
             return self.batched(query_rows[None], key_rows[None], None)
-        output, log_sum = (x.index_select(0, done.index.flatten()) for x in done.attention)
+        output, log_sum = (x.index_select(0, done.rows.flatten()) for x in done.attention)
         if not len(key_rows):
             return Attention(output, log_sum)
         new, new_log_sum = self.batched(query_rows[None], key_rows[None], None)

@@ -117,10 +117,13 @@ def test_reuse_alone_and_pixelprune(tiny, kind, tmp_path, monkeypatch, capsys):
     frame.save(tmp_path / "page.png")
     options = ["--ask", "What?", "--model", tiny(kind), "--picture", str(picture)]
 
-    assert main(["prune", str(BUNNY), *options, "--method", "none", "--reuse", "9"]) == 0
+    assert main(["prune", str(BUNNY), *options, "--method", "none", "--reuse", "4"]) == 0
     output, progress = capsys.readouterr()
     assert re.search(r"Video tokens:  ([\d,]+) -> \1\n", output)
-    assert f"({12 if kind == 'smolvlm' else 25}% of the patches computed)" in output
+    assert (
+        f"({12 if kind == 'smolvlm' else 25}% of the patches computed, over all blocks)" in output
+    )
+    assert ("windows in one call" in progress) == (kind == "qwen2_5_vl")
     assert "tuned for CPUs" in progress or torch.cuda.is_available()
     times = {
         name: [
@@ -139,6 +142,21 @@ def test_reuse_alone_and_pixelprune(tiny, kind, tmp_path, monkeypatch, capsys):
     assert main(["prune", str(tmp_path / "page.png"), *options, "--method", "pixelprune"]) == 0
     expected = "80 -> 5" if kind == "smolvlm" else "16 -> 1"
     assert f"Image tokens:  {expected}\n" in capsys.readouterr().out
+
+
+def test_nothing_is_timed_on_pixels_that_the_warm_up_saw(tiny, monkeypatch):
+    seen, answer = [], _requests.answer
+
+    def watched(vlm, inputs, *others, **named):
+        seen.append((inputs["pixel_values_videos"], named.get("most_tokens") is None))
+        return answer(vlm, inputs, *others, most_tokens=1)
+
+    monkeypatch.setattr(_requests, "answer", watched)
+    assert main(["prune", str(BUNNY), "--ask", "A", "--model", tiny("qwen2_vl"), "--reuse"]) == 0
+    (first, is_timed), (last, _) = seen[0], seen[-1]
+    assert not is_timed
+    assert first.shape == last.shape
+    assert all(pixels.equal(last) == is_timed for pixels, is_timed in seen)
 
 
 def assert_pruning_equals_hiding(vlm, media, words, method):
@@ -224,6 +242,9 @@ def test_the_defaults_and_the_short_form_of_model():
         (["a.mp4", "--method", "pixelprune", "-q", "0.5"], "takes no -q or --keep"),
         (["a.mp4", "--method", "pixelprune", "--threshold", "nan"], "--threshold must be from 0"),
         (["a.mp4", "--method", "none"], "--method none needs --reuse"),
+        (["a.mp4", "--reuse", "10"], "--reuse must be at most 4"),
+        (["a.mp4", "--reuse-tolerance", "0.3"], "--reuse-tolerance needs --reuse"),
+        (["a.mp4", "--reuse", "--reuse-tolerance", "-1"], "--reuse-tolerance must be from 0"),
         (["a.mp4", "--reuse", "-1"], "--reuse must be from 0"),
         (["a.mp4", "--threshold", "0.1"], "--threshold is for --method pixelprune"),
         (["a.mp4", "--frames", "0"], "--frames must be at least 1"),

@@ -105,6 +105,19 @@ def test_every_family_answers_a_users_questions(kind, capsys):
         assert (fewer < kept["unpruned"]) != (kind in ("llava", "gemma3"))  # These have one size.
 
 
+def test_a_run_of_chosen_groups_and_settings(capsys):
+    save("qwen2_vl")
+    command = ["quality", *QUICKLY, "--frames", "4", "--pairs", "1", "--json", "out.json"]
+    assert main([*command, "--group", "edited sign", "--setting", "reuse", "--timed", "0"]) == 0
+    (pair,) = load()["pairs"]
+    assert (pair["group"], pair["kind"]) == ("edited sign", "changed value")
+    assert [*column(pair, "kl")] == ["unpruned", "no picture", "reuse"]
+    assert "a threshold of 0.08 and a tolerance of 0.5." in capsys.readouterr().out
+    for option in ("--group", "--setting"):
+        assert main([*command, option, "typo"]) == 2
+        assert f"{option} must be among '" in capsys.readouterr().err
+
+
 @pytest.fixture
 def answered(monkeypatch):
     """The questions that were answered. The user interrupts the second."""
@@ -196,6 +209,8 @@ def test_a_prompt_that_is_too_long_is_named_and_the_earlier_answers_stay(capsys)
         ("--pairs 0", "--pairs must be at least 1"),
         ("--timed -1", "--timed must be at least 0"),
         ("-q 0.5 75", "-q must be a fraction in [0, 1), got 75"),
+        ("--reuse 10", "--reuse must be at most 4"),
+        ("--reuse-tolerance -1", "--reuse-tolerance must be"),
         ("--reuse nan", "--reuse must be"),
         ("--threshold -1", "--threshold must be"),
         ("--json no/a.json", "cannot write"),

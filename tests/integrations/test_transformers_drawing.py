@@ -66,6 +66,13 @@ def test_a_video_shows_its_reused_patches_in_blue_and_its_pruned_tokens_dimmed(k
     assert colour(changed, 8, 56) == reused
 
 
+def test_a_patch_that_half_of_the_blocks_reused_is_half_as_blue():
+    video = np.full((4, 64, 64, 3), 100, np.uint8)
+    pruned = prune_inputs(*inputs_of("qwen2_vl", "video4", video), reuse=0)
+    pruned._media[0].computed[0] = 0.5
+    assert draw_mask(pruned, video).getpixel(TOP_LEFT) == pytest.approx((78, 102, 134), abs=1)
+
+
 def test_a_thin_image_is_stretched_so_that_its_patches_show():
     pruned = prune_inputs(*inputs_of("internvl", "image", with_a_spot(32, 32, 0, 0)))
     sheet = draw_mask(pruned, Image.new("L", (2048, 1)))

@@ -1,7 +1,9 @@
 """Patch reuse and PixelPrune in `prune_inputs`, against the model's own vision tower."""
 
+import contextlib
 import copy
 import itertools
+import math
 import threading
 
 import accelerate
@@ -24,9 +26,8 @@ from tests.integrations.oracle import (
     is_visual,
     plain,
 )
-from tests.integrations.tower_oracle import THRESHOLD, page, still_camera
+from tests.integrations.tower_oracle import SPREADING, THRESHOLD, page, still_camera
 from tokensieve.integrations.transformers import prune_inputs
-from tokensieve.integrations.transformers._towers import _attention
 
 WITH_VIDEO = [kind for kind in vlms.KINDS if kind not in vlms.NO_VIDEO]
 WITH_PIXELPRUNE = ["smolvlm", "idefics3", *vlms.QWENS]
@@ -38,6 +39,7 @@ ONE_OF_EACH_TOWER = [
     "llava_onevision",
     "internvl",
 ]
+EXACT = {"reuse": 0, "reuse_tolerance": 0}
 with_video = pytest.mark.parametrize("kind", vlms.kinds(WITH_VIDEO, ONE_OF_EACH_TOWER))
 with_pixelprune = pytest.mark.parametrize("kind", vlms.kinds(WITH_PIXELPRUNE, ONE_OF_EACH_TOWER))
 
@@ -63,8 +65,9 @@ def assert_features_alike(found, expected):
     torch.testing.assert_close(features(found), features(expected), rtol=0, atol=TOLERANCE)
 
 
-def share(masks):
-    return sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
+def share(masks, stage=slice(1, None)):
+    """By default, the mean over the blocks. Stage 0 is the decision from the pixels."""
+    return float(torch.cat([mask[stage].flatten() for mask in masks]).float().mean())
 
 
 def as_in(pruned):
@@ -75,11 +78,16 @@ def as_in(pruned):
 @with_video
 def test_reuse_gives_the_oracles_features_in_a_padded_batch_of_mixed_media(kind):
     model, inputs, words = case(kind, BATCH, still_camera)
-    pruned = prune_inputs(model, inputs, reuse=THRESHOLD)
-    with tower_oracle.skipping(model, inputs, words, reuse=THRESHOLD) as masks:
-        expected = prune_inputs(model, inputs)
-    assert_features_alike(pruned, expected)
-    assert 0.2 < pruned.computed == share(masks) < 0.8
+    spread_in_part = []
+    for tolerance in (0.004, 0.015, 0.06, 0.25, math.inf):
+        options = {"reuse": THRESHOLD, "reuse_tolerance": tolerance}
+        pruned = prune_inputs(model, inputs, **options)
+        with tower_oracle.skipping(model, inputs, words, pruned, **options) as masks:
+            assert_features_alike(pruned, prune_inputs(model, inputs))
+        assert pruned.computed == pytest.approx(share(masks))
+        spread_in_part.append(share(masks, 0) < share(masks) < 1)
+    assert any(spread_in_part)
+    assert 0.2 < share(masks, 0) == share(masks, -1) < 0.8
     assert torch.equal(pruned.kept, inputs["attention_mask"].bool())
     with pytest.raises(AssertionError, match="not close"):  # So the oracle is not the plain model.
         assert_features_alike(pruned, prune_inputs(model, inputs))
@@ -88,8 +96,8 @@ def test_reuse_gives_the_oracles_features_in_a_padded_batch_of_mixed_media(kind)
 @with_video
 def test_reuse_with_a_method_equals_hiding_tokens_from_the_oracle(kind):
     model, inputs, words = case(kind, BATCH, still_camera)
-    pruned = prune_inputs(model, inputs, method="vidcom2", q=0.5, reuse=THRESHOLD)
-    with tower_oracle.skipping(model, inputs, words, reuse=THRESHOLD):
+    pruned = prune_inputs(model, inputs, method="vidcom2", q=0.5, **SPREADING)
+    with tower_oracle.skipping(model, inputs, words, pruned, **SPREADING):
         expected = hidden(model, inputs, pruned.kept)
     assert_generate_alike(generate(model, pruned), expected)
 
@@ -105,6 +113,23 @@ def test_repeated_frames_give_the_plain_logits_and_no_patch_comes_from_another_v
     assert_generate_alike(generate(model, pruned), generate(model, plain(model, inputs)))
 
 
+@with_video
+def test_with_no_threshold_and_no_tolerance_the_features_are_the_plain_models(kind):
+    def with_one_change(word, seed):
+        video = vlms.media(word, seed)
+        if word != "image":
+            video[:], video[-2:, 9:20, 17:29] = video[0], 255
+        return video
+
+    model, inputs, _ = case(kind, ["A video6 b image", "And video6 c"], with_one_change)
+    pruned, expected = (prune_inputs(model, inputs, **x) for x in (EXACT, {}))
+    assert pruned.computed < 1
+    assert_features_alike(pruned, expected)
+    stale = prune_inputs(model, inputs, reuse=0, reuse_tolerance=math.inf)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_features_alike(stale, expected)
+
+
 @pytest.mark.parametrize("kind", vlms.kinds(quick=["qwen2_vl", "llava", "internvl"]))
 def test_where_everything_changes_reuse_gives_the_plain_models_bits(kind):
     model, inputs = vlms.load(kind)[0], vlms.process(kind, MIXED, "image image c")
@@ -117,8 +142,12 @@ def test_where_everything_changes_reuse_gives_the_plain_models_bits(kind):
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "llava_next_video"])
 @settings(max_examples=10)
-@given(seed=st.integers(0, 1000), changed=st.floats(0, 1), most_keys=st.integers(1, 200))
-def test_any_pattern_of_changes_and_any_size_of_attention_call(kind, seed, changed, most_keys):
+@given(
+    seed=st.integers(0, 1000),
+    changed=st.floats(0, 1),
+    tolerance=st.sampled_from([0.02, 0.1, 0.5, math.inf]),
+)
+def test_any_pattern_of_changes_at_any_tolerance(kind, seed, changed, tolerance):
     def flickering(word, number):
         video, generator = vlms.media(word, seed + number), np.random.default_rng(seed)
         for before, frame in itertools.pairwise(video):
@@ -127,10 +156,9 @@ def test_any_pattern_of_changes_and_any_size_of_attention_call(kind, seed, chang
         return video
 
     model, inputs, words = case(kind, ["A video6 b video4"], flickering)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_attention, "_MOST_KEYS_ON_CPU", most_keys)
-        pruned = prune_inputs(model, inputs, reuse=THRESHOLD)
-    with tower_oracle.skipping(model, inputs, words, reuse=THRESHOLD):
+    options = {"reuse": THRESHOLD, "reuse_tolerance": tolerance}
+    pruned = prune_inputs(model, inputs, **options)
+    with tower_oracle.skipping(model, inputs, words, pruned, **options):
         assert_features_alike(pruned, prune_inputs(model, inputs))
 
 
@@ -138,8 +166,8 @@ def test_any_pattern_of_changes_and_any_size_of_attention_call(kind, seed, chang
 def test_llava_reads_the_layer_that_the_inputs_name(layer):
     model, inputs, words = case("llava_onevision", ["A video4 b"], still_camera)
     inputs["vision_feature_layer"] = layer
-    pruned = prune_inputs(model, inputs, reuse=THRESHOLD)
-    with tower_oracle.skipping(model, inputs, words, reuse=THRESHOLD):
+    pruned = prune_inputs(model, inputs, **SPREADING)
+    with tower_oracle.skipping(model, inputs, words, pruned, **SPREADING):
         assert_features_alike(pruned, prune_inputs(model, inputs))
 
 
@@ -147,20 +175,26 @@ def test_llava_reads_the_layer_that_the_inputs_name(layer):
 def test_smolvlms_padding_stays_hidden_from_attention():
     model, inputs, words = case("smolvlm", ["A video4 b", "And video2 c"], still_camera)
     inputs["pixel_attention_mask"][0, :, 20:] = 0
-    pruned = prune_inputs(model, inputs, reuse=THRESHOLD)
-    with tower_oracle.skipping(model, inputs, words, reuse=THRESHOLD):
+    pruned = prune_inputs(model, inputs, **SPREADING)
+    with tower_oracle.skipping(model, inputs, words, pruned, **SPREADING):
         assert_features_alike(pruned, prune_inputs(model, inputs))
 
 
 @pytest.mark.parametrize("kind", vlms.kinds(ONE_OF_EACH_TOWER))
 def test_the_blocks_multiply_only_the_computed_rows(kind):
     model, inputs, _ = case(kind, ["A video4 b"], still_camera)
-    rows, mlp = [], tower_oracle.parts(model)[1][-1].mlp
-    with mlp.register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[:-1].numel())):
+    rows, blocks = [], tower_oracle.parts(model)[1]
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            hook = block.mlp.register_forward_pre_hook(
+                lambda _, x: rows.append(x[0][..., 0].numel())
+            )
+            stack.enter_context(hook)
         prune_inputs(model, inputs)
         pruned = prune_inputs(model, inputs, reuse=THRESHOLD)
-    class_tokens = 4 * (kind in ("llava_next_video", "internvl"))
-    assert rows[1] - class_tokens == round((rows[0] - class_tokens) * pruned.computed) < rows[0]
+    class_tokens = 4 * len(blocks) * (kind in ("llava_next_video", "internvl"))
+    whole, ours = (sum(x) - class_tokens for x in (rows[: len(blocks)], rows[len(blocks) :]))
+    assert ours == round(whole * pruned.computed) < whole
 
 
 class Adapted(torch.nn.Module):
@@ -184,11 +218,12 @@ def test_adapted_and_offloaded_weights_and_eager_attention(kind):
     for name, module in list(blocks.named_modules()):
         if isinstance(module, torch.nn.Linear):
             blocks.set_submodule(name, Adapted(module))
-    with tower_oracle.skipping(model, inputs, words, reuse=THRESHOLD):
+    pruned = prune_inputs(model, inputs, **SPREADING)
+    with tower_oracle.skipping(model, inputs, words, pruned, **SPREADING):
         expected = prune_inputs(model, inputs)
     accelerate.cpu_offload(tower, preload_module_classes=["MultiheadAttention"])
     for _ in range(2):
-        assert_features_alike(prune_inputs(model, inputs, reuse=THRESHOLD), expected)
+        assert_features_alike(prune_inputs(model, inputs, **SPREADING), expected)
     assert all(weight.is_meta for weight in tower.parameters())
 
 
@@ -213,7 +248,7 @@ def test_the_model_is_not_changed_and_another_thread_is_not_disturbed(kind):
     with tower_oracle.parts(model)[1][-1].mlp.register_forward_pre_hook(interrupt):
         assert prune_inputs(model, inputs, reuse=THRESHOLD).computed < 1
     assert state() == before
-    torch.testing.assert_close(features(*meanwhile), features(expected), rtol=0, atol=0)
+    torch.testing.assert_close(features(meanwhile[0]), features(expected), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("part", ["", "blocks.1", "blocks.0.attn"])
@@ -232,6 +267,24 @@ def test_a_compiled_module_works_and_a_wrapper_that_calls_the_original_is_refuse
         prune_inputs(model, inputs, reuse=THRESHOLD)
 
 
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "internvl"])
+def test_through_the_kernels_the_features_are_the_oracles(device, kind):
+    model, inputs, words = case(kind, ["A video4 b"], still_camera)
+    pruned = prune_inputs(copy.deepcopy(model).to(device), inputs, backend="triton", **SPREADING)
+    with tower_oracle.skipping(model, inputs, words, pruned, **SPREADING):
+        assert_features_alike(pruned.to("cpu"), prune_inputs(model, inputs))
+
+
+def test_each_block_attends_in_one_call_and_never_through_pytorchs_dispatch():
+    """On Hopper, that sends attention to cuDNN, which builds a plan for each new shape."""
+    model, inputs, _ = case("qwen2_5_vl", BATCH, page)
+    with torch.profiler.profile() as profile:
+        prune_inputs(model, inputs, method="pixelprune", threshold=0.1, **SPREADING)
+    calls = [event.name for event in profile.events()]
+    assert calls.count("tokensieve::patch_attention_attend") == 2 * len(model.model.visual.blocks)
+    assert "aten::scaled_dot_product_attention" not in calls
+
+
 def test_the_kernels_decide_in_bfloat16(device):
     model, inputs, _ = case("qwen2_5_vl", [MIXED], page)
     model = copy.deepcopy(model).to(device, torch.bfloat16)
@@ -246,14 +299,15 @@ def test_the_kernels_decide_in_bfloat16(device):
 
 @with_pixelprune
 @pytest.mark.parametrize(
-    "options", [{"threshold": 0.1}, {"threshold": 0.1, "reuse": THRESHOLD, "keep_last": True}]
+    "options", [{"threshold": 0.1}, {"threshold": 0.1, **SPREADING, "keep_last": True}]
 )
 def test_pixelprune_gives_the_oracles_features_and_logits_in_a_mixed_batch(kind, options):
     model, inputs, words = case(kind, BATCH, page)
     pruned = prune_inputs(model, inputs, method="pixelprune", **options)
-    with tower_oracle.skipping(model, inputs, words, **options) as masks:
+    with tower_oracle.skipping(model, inputs, words, pruned, **options) as masks:
         expected = prune_inputs(model, inputs, method=as_in(pruned))
-        assert 0.2 < pruned.computed == share(masks) < 0.8
+        assert 0.2 < share(masks, 0) < 0.8
+        assert pruned.computed == pytest.approx(share(masks))
         logits = hidden(model, inputs, pruned.kept)
     assert_features_alike(pruned, expected)
     assert_generate_alike(generate(model, pruned), logits)
@@ -300,6 +354,11 @@ def test_reuse_names_a_tower_that_it_does_not_know(monkeypatch):
         ({"reuse": -0.1}, ValueError, "reuse must be from 0 to"),
         ({"reuse": float("nan")}, ValueError, "reuse must be from 0 to"),
         ({"reuse": True}, TypeError, "reuse must be a number, got True"),
+        ({"reuse": 10}, ValueError, "reuse must be at most 4, .* 10 grey levels are about 0.078"),
+        ({"method": "pixelprune", "threshold": 13}, ValueError, "threshold must be at most 4"),
+        ({"reuse": 0, "reuse_tolerance": -1}, ValueError, "reuse_tolerance must be from 0 to"),
+        ({"reuse": 0, "reuse_tolerance": math.nan}, ValueError, "reuse_tolerance must be from"),
+        ({"reuse_tolerance": 0.3}, TypeError, "reuse_tolerance needs reuse"),
         ({"reuse": 0.1, "q": 0.5}, TypeError, "q and keep need a method"),
         ({"reuse": 0.1, "threshold": 0.5}, TypeError, "no option 'threshold'"),
         ({"method": "pixelprune", "threshold": -1}, ValueError, "threshold must be from 0 to"),

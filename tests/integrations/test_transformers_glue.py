@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tests.integrations import vlms
 from tests.integrations.oracle import BATCH, MIXED, is_visual
-from tests.integrations.tower_oracle import still_camera
-from tokensieve import cdpruner, evs, patch_reuse, vidcom2
+from tests.integrations.tower_oracle import parts, still_camera
+from tokensieve import cdpruner, evs, patch_attention, patch_reuse, vidcom2
 from tokensieve.integrations.transformers import _encoding, prune_inputs
 
 READS = {
@@ -113,19 +113,20 @@ def test_two_syncs_whatever_the_batch(monkeypatch, kind):
 @pytest.mark.parametrize(
     "kind", vlms.kinds(["smolvlm", "qwen2_5_vl", "llava_onevision", "internvl"])
 )
-def test_reuse_adds_at_most_one_sync_to_the_encoders_own_whatever_the_batch(monkeypatch, kind):
+def test_reuse_adds_one_sync_and_one_for_each_block_whatever_the_batch(monkeypatch, kind):
     model, gpu = vlms.load(kind)[0], Gpu()
     gpu.placed([*model.parameters(), *model.buffers()])
-    monkeypatch.setattr(patch_reuse, "select", gpu.unwatched(patch_reuse.select))
+    for op in (patch_reuse.select, patch_reuse.spread, patch_attention.attend):
+        monkeypatch.setattr(f"{op.__module__}.{op.__name__}", gpu.unwatched(op))
     for prompts in (["A video4 b"], BATCH):
         inputs, syncs = gpu.placed(vlms.process(kind, *prompts, media=still_camera)), []
-        for reuse in (None, 0.08):
+        for options in ({}, {"reuse": 0.08}):
             gpu.syncs.clear()
             with gpu:
-                pruned = prune_inputs(model, inputs, reuse=reuse)
+                pruned = prune_inputs(model, inputs, **options)
             syncs.append(Counter(gpu.syncs))
         assert pruned.computed < 1
-        assert syncs[1] - syncs[0] == {"cpu": 1}
+        assert syncs[1] - syncs[0] == {"cpu": 1 + len(parts(model)[1])}
 
 
 class LiveBytes(TorchDispatchMode):
@@ -160,12 +161,12 @@ def test_reuse_needs_little_more_memory_than_the_plain_encoder_if_almost_all_cha
     )
     model, peaks = transformers.AutoModelForImageTextToText.from_config(config), []
     inputs = vlms.process("smolvlm", f"A video{frames} b", media=one_still_corner)
-    for reuse in (None, 0.08):
+    for options in ({}, *({"reuse": 0.08, "reuse_tolerance": x} for x in (0, torch.inf))):
         with LiveBytes() as memory:
-            pruned = prune_inputs(model, inputs, reuse=reuse)
+            pruned = prune_inputs(model, inputs, **options)
         peaks.append(memory.peak)
     assert 0.9 < pruned.computed < 1
-    assert 0.5 * peaks[0] < peaks[1] <= 1.1 * peaks[0]
+    assert all(0.5 * peaks[0] < peak <= 1.1 * peaks[0] for peak in peaks[1:])
 
 
 class Copies(TorchDispatchMode):

@@ -75,7 +75,7 @@ def test_a_keyword_that_it_accepts_goes_to_it_alone():
             generate(model, pruned), generate(model, expected), rtol=0, atol=0
         )
     assert seen[0] == {}
-    assert prune_inputs(model, inputs, method=lambda x, seed: FIRST, seed=1, reuse=99).computed < 1
+    assert prune_inputs(model, inputs, method=lambda x, seed: FIRST, seed=1, reuse=4).computed < 1
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def _smolvlm():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.SmolVLMConfig(
         text_config={**TEXT, "model_type": "llama", "vocab_size": len(processor.tokenizer)},
-        vision_config={**vision, "num_hidden_layers": 1, "image_size": 32, "patch_size": 4},
+        vision_config={**vision, "num_hidden_layers": 2, "image_size": 32, "patch_size": 4},
         image_token_id=processor.image_token_id,
         pad_token_id=2,
         scale_factor=2,

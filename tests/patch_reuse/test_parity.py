@@ -72,7 +72,7 @@ def test_the_cases_catch_a_slightly_wrong_sum(monkeypatch, fault, width):
 
 @pytest.mark.parametrize("case", [x for x in SUITE.cases if not x.needs_gpu], ids=lambda x: x.name)
 def test_each_case_of_several_frames_has_both_decisions(case):
-    computed, _, total, *_ = case.run(torch.device("cpu"), "reference").split()
+    computed, _, total, *_ = case.run(torch.device("cpu"), "reference").replace(",", "").split()
     assert 0 < int(computed) < int(total) or total == "0"
 
 

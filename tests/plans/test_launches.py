@@ -15,6 +15,7 @@ from tokensieve import (
     cdpruner,
     divprune,
     evs,
+    patch_attention,
     patch_reuse,
     pixelprune,
     ref2va,
@@ -65,6 +66,11 @@ def sampled_text_step(new, n):
     return bound(text_diffusion.step, new(2, 5, dtype=LONG), new(2, 5, 9), **rows, **options)
 
 
+def attend(new, n):
+    rows, tables = (new(5, 3, 16) for _ in range(3)), (new(x, dtype=LONG) for x in (7, 9, 4, 4))
+    return bound(patch_attention.attend, *rows, *tables, bias=new(9), scale=n(0.5))
+
+
 def pairs(new):
     return [new(2, 3, 16), new(5, 7)], [new(2, 3, 16), new(5, 7)]
 
@@ -91,6 +97,13 @@ OPS = {
     "patch_reuse_select, pixels": lambda new, n: bound(
         patch_reuse.select, new(2, 3, 8, 9), n(0.5), patch_size=n(4)
     ),
+    "patch_reuse_spread": lambda new, n: bound(
+        patch_reuse.spread, new(3, 5, 16), new(3, 5, dtype=torch.bool), n(0.5)
+    ),
+    "patch_reuse_spread, never": lambda new, n: bound(
+        patch_reuse.spread, new(3, 5, 16), new(3, 5, dtype=torch.bool), torch.inf
+    ),
+    "patch_attention_attend": attend,
     "pixelprune_select": lambda new, n: bound(pixelprune.select, new(3, 5, 16), n(0.5)),
     "pixelprune_select, a batch": lambda new, n: bound(pixelprune.select, new(2, 3, 5, 16), n(0.0)),
     "cdpruner_select": lambda new, n: bound(

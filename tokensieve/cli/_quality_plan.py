@@ -14,7 +14,7 @@ from tokensieve.perf.quality import drawing, generated, questions
 from tokensieve.perf.quality.questions import Question
 from tokensieve.perf.quality.summary import Json
 
-GENERATED_QUESTIONS, TIMED_IN_A_GROUP = 144, 3
+ASKED_IN_A_GROUP, TIMED_IN_A_GROUP = 36, 3
 
 
 class Planned(NamedTuple):
@@ -72,14 +72,20 @@ def from_seed(arguments: argparse.Namespace, folder: Path, with_video: bool) -> 
             f"--frames must be from {drawing.FEWEST_FRAMES} to {video.MOST_FRAMES} for the "
             f"generated questions, got {arguments.frames}"
         )
-    if arguments.clip and not with_video:
-        raise CommandError(f"--clip needs a model that takes video, and {arguments.model} does not")
-    groups = [generated.FORMS, *(generated.SCENES if with_video else ())]
-    wanted = [generated.ON_THE_CLIP] if arguments.clip else groups
-    usual = GENERATED_QUESTIONS * len(wanted) // (1 + len(generated.SCENES))
+    named = [generated.ON_THE_CLIP] if arguments.clip else arguments.group or []
+    if unknown := [name for name in named if name not in generated.GROUPS]:
+        names = ", ".join(map(repr, generated.GROUPS))
+        raise CommandError(f"--group must be among {names}, got {unknown[0]!r}")
+    if not with_video and set(named) - {generated.FORMS}:
+        option = "--clip" if arguments.clip else "a --group of videos"
+        raise CommandError(
+            f"{option} needs a model that takes video, and {arguments.model} does not"
+        )
+    wanted = set(named or (generated.GROUPS if with_video else [generated.FORMS]))
+    usual = ASKED_IN_A_GROUP * len(wanted)
     asked = generated.questions(folder, arguments.seed, arguments.frames)
     return [
-        Planned(question, question.group in generated.SCENES, f"seed {arguments.seed}")
+        Planned(question, question.group != generated.FORMS, f"seed {arguments.seed}")
         for question in islice((x for x in asked if x.group in wanted), arguments.pairs or usual)
     ]
 

@@ -103,6 +103,8 @@ class _Run:
             "dtype": str(self.vlm.dtype).removeprefix("torch."),
             "answer_tokens": self._most_tokens,
             **{name: getattr(arguments, name) for name in ("frames", "q", "reuse", "threshold")},
+            "reuse_tolerance": f"{arguments.reuse_tolerance:g}",  # JSON has no infinity.
+            "settings": arguments.setting and sorted(set(arguments.setting)),
             # A method that was edited, or a model that was trained on, must not reuse old answers.
             "methods": {text: _quality_plan.digest(file) for text, file in files.items()},
             "weights_modified": max((file.stat().st_mtime for file in weights), default=None),
@@ -112,7 +114,9 @@ class _Run:
 
     def _file_in_the_cache(self, header: Json) -> Path:
         """Without `--json`, the progress is kept there until the run is finished."""
-        asked = [str(getattr(self.arguments, x)) for x in ("data", "clip", "seed", "pairs")]
+        asked = [
+            str(getattr(self.arguments, x)) for x in ("data", "clip", "group", "seed", "pairs")
+        ]
         identity = json.dumps([header["model"], header["run"], asked])
         folder = store.folder().parent / "quality"
         try:
@@ -125,11 +129,14 @@ class _Run:
     def _settings(self) -> dict[bool, list[Setting]]:
         """The settings that this model takes, for videos under True and for images under False."""
         arguments, qs = self.arguments, list(dict.fromkeys(self.arguments.q))
-        say(f"Loading {self.vlm.name}")
+        reuse = {"reuse": arguments.reuse, "reuse_tolerance": arguments.reuse_tolerance}
         wanted = {
-            True: settings.for_videos(qs, arguments.reuse, self.own) * self.vlm.takes_video,
+            True: settings.for_videos(qs, reuse, self.own) * self.vlm.takes_video,
             False: settings.for_images(qs, arguments.threshold, self.own),
         }
+        if arguments.setting:
+            wanted = _named(wanted, arguments.setting)
+        say(f"Loading {self.vlm.name}")
         return {is_video: list(filter(self._fits, listed)) for is_video, listed in wanted.items()}
 
     def _fits(self, setting: Setting) -> bool:
@@ -158,6 +165,17 @@ class _Run:
 
         listed = self._settings[planned.is_video]
         return Examiner(vlm.model, vlm.decode, process, listed)
+
+
+def _named(wanted: dict[bool, list[Setting]], names: list[str]) -> dict[bool, list[Setting]]:
+    """Keep the settings of these names, and the two that a verdict needs."""
+    known = dict.fromkeys(setting.method for listed in wanted.values() for setting in listed)
+    if unknown := [name for name in names if name not in known]:
+        raise CommandError(
+            f"--setting must be among {', '.join(map(repr, known))}, got {unknown[0]!r}"
+        )
+    kept = {settings.UNPRUNED, settings.NO_PICTURE, *names}
+    return {key: [x for x in listed if x.method in kept] for key, listed in wanted.items()}
 
 
 def _by_medium(plan: list[Planned], places: list[int]) -> list[list[int]]:

@@ -59,16 +59,18 @@ def answer(
     inputs: Mapping[str, Any],
     settings: Settings,
     same_encoding: Request | None = None,
+    most_tokens: int | None = None,
 ) -> Request:
     """Answer greedily. An earlier request may lend its encoder's output, along with its time."""
     model, clock = vlm.model, _Clock(vlm.device)
+    settings, most_tokens = settings.for_timing(model), most_tokens or MAX_NEW_TOKENS
     start = clock.now()
     prompts = same_encoding.prompts if same_encoding else settings.encode(model, inputs)
     encoded = clock.now()
     pruned = settings.prune(prompts)
     chosen = clock.now()
     output = model.generate(
-        **pruned, max_new_tokens=MAX_NEW_TOKENS, do_sample=False, num_beams=1, streamer=clock
+        **pruned, max_new_tokens=most_tokens, do_sample=False, num_beams=1, streamer=clock
     )
     new = output[0, pruned.input_ids.shape[1] :].tolist()
     cut = f" [cut at {MAX_NEW_TOKENS} tokens]" if len(new) == MAX_NEW_TOKENS else ""

@@ -1,12 +1,13 @@
 """Prune a photo or video, have a model answer a question about it, and time the first token."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tokensieve import _ops
+from tokensieve import _ops, patch_reuse
 from tokensieve.cli import _common
 from tokensieve.cli._common import CommandError, say, show
 from tokensieve.integrations.transformers import _methods, draw_mask
@@ -43,6 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=DEFAULT_REUSE,
         metavar="THRESHOLD",
         help="encode only the patches of a video that changed by more than this (%(const)s)",
+    )
+    add(
+        "--reuse-tolerance",
+        type=float,
+        metavar="TOLERANCE",
+        help="also encode a patch whose attention output moved by more than this share of its norm "
+        f"(default: {patch_reuse.TOLERANCE})",
     )
     add("--threshold", type=float, help="the difference that pixelprune ignores (default: 0)")
     add("--frames", type=int, default=8, metavar="N", help="frames of a video (default: 8)")
@@ -101,15 +109,23 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _settings(arguments: argparse.Namespace, backend: str) -> Settings:
-    options = {name: getattr(arguments, name) for name in ("q", "keep", "reuse", "threshold")}
-    options = {name: value for name, value in options.items() if value is not None}
+    names = "q", "keep", "reuse", "reuse_tolerance", "threshold"
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     method = None if arguments.method == "none" else arguments.method
     if method in _methods.BUDGETED and arguments.keep is None:
         options.setdefault("q", DEFAULT_Q)
     try:
-        return Settings.checked(method, backend=backend, use_cache=True, **options)
-    except ValueError as error:  # Each message starts with the name of its option.
-        raise CommandError(f"--{error}") from error
+        settings = Settings.checked(method, backend=backend, use_cache=True, **options)
+        settings.skipping.require_normalised()
+    except ValueError as error:
+        raise about_an_option(error) from error
+    return settings
+
+
+def about_an_option(error: ValueError) -> CommandError:
+    """Reword an error of `Settings`, whose message starts with the name of a keyword."""
+    keyword, _, complaint = str(error).partition(" ")
+    return CommandError(f"--{keyword.replace('_', '-')} {complaint}")
 
 
 def _require_work(arguments: argparse.Namespace, is_video: bool) -> None:
@@ -153,23 +169,32 @@ def _answers(
     The last two differ only in Triton's interpreter, whose time says nothing about a real run.
     """
     from tokensieve.cli._requests import answer
+    from tokensieve.perf.quality.measuring import for_warming_up
 
     settings.require_fit(vlm.model)
     on_gpu, backend = vlm.device.type == "cuda", arguments.backend
     interpreted = backend == "triton" and not on_gpu
     skips = settings.skipping.reuse is not None or settings.skipping.pixelprune is not None
-    for _ in range(1 + on_gpu):  # On a GPU, the first round loads and compiles the kernels.
-        say("Answering without pruning")
-        plain = answer(vlm, inputs, Settings.checked(use_cache=True))
-        shared = None if skips else plain
-        by = "the Triton kernels" if on_gpu else "PyTorch code that is tuned for CPUs"
-        say(f"Pruning with {'the reference' if backend == 'reference' else by}")
-        timed = answer(
-            vlm, inputs, _settings(arguments, "auto") if interpreted else settings, shared
-        )
+    unpruned = Settings.checked(use_cache=True)
+    to_time = _settings(arguments, "auto") if interpreted else settings
+    # A GPU loads and compiles kernels for each request. A CPU only has to touch the weights.
+    say("Warming up on another input of the same size")
+    for each in (unpruned, to_time) if on_gpu else (to_time,):
+        answer(vlm, for_warming_up(inputs), each, most_tokens=2)
+    if to_time.for_timing(vlm.model).skipping.always_runs:
+        say("Both requests attend to all the encoder's windows in one call, unlike transformers")
+    say("Answering without pruning")
+    plain = answer(vlm, inputs, unpruned)
+    shared = None if skips else plain
+    by = "the Triton kernels" if on_gpu else "PyTorch code that is tuned for CPUs"
+    say(f"Pruning with {'the reference' if backend == 'reference' else by}")
+    timed = answer(vlm, inputs, to_time, shared)
     if not interpreted:
         return plain, timed, timed
     say("Pruning with the Triton kernels, which are not timed in the interpreter")
+    if skips:
+        say("The encoder's attention alone stays on the CPU path: it would take hours to interpret")
+        settings = replace(settings, skipping=settings.skipping._replace(attention_backend="auto"))
     with kernels_on(vlm.device):
         return plain, timed, answer(vlm, inputs, settings, shared)
 
@@ -188,7 +213,8 @@ def _report(
     elif len(mask) > 1:
         show(f"Kept by tile:  {counts} (global view last)")
     show(f"Prompt tokens: {kept.numel():,} -> {int(kept.sum()):,}")
-    show(f"Encoder:       {times('encoding')} ({ours.pruned.computed:.0%} of the patches computed)")
+    computed = f"{ours.pruned.computed:.0%} of the patches computed, over all blocks"
+    show(f"Encoder:       {times('encoding')} ({computed})")
     show(f"Prefill:       {times('prefill')} (language model only, on {device})")
     gain = plain.first_token / timed.first_token
     show(f"First token:   {times('first_token')} ({gain:.2f}x as fast, encoder included)")
@@ -204,6 +230,8 @@ def _validate(arguments: argparse.Namespace) -> None:
         raise CommandError(f"--method {method} takes no -q or --keep")
     if method == "none" and arguments.reuse is None:
         raise CommandError("--method none needs --reuse, or there is nothing to skip")
+    if arguments.reuse_tolerance is not None and arguments.reuse is None:
+        raise CommandError("--reuse-tolerance needs --reuse")
     if method != "pixelprune" and arguments.threshold is not None:
         raise CommandError("--threshold is for --method pixelprune; --reuse takes its own")
     if arguments.q is not None and not 0 <= arguments.q < 1:

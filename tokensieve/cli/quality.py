@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tokensieve import patch_reuse
 from tokensieve.cli import _common, prune
 from tokensieve.cli._common import CommandError
 from tokensieve.integrations.transformers._settings import Settings
@@ -22,8 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group().add_argument
     source("--data", type=Path, metavar="FILE", help="your own questions, as JSON Lines")
     source("--clip", action="store_true", help="only the generated questions on the bundled clip")
+    source("--group", nargs="+", metavar="NAME", help="only these groups of generated questions")
     source("--show", type=Path, metavar="FILE", help="measure nothing, and print a results file")
-    add("--pairs", type=int, metavar="N", help="the first N questions (default: all, or 144)")
+    add("--pairs", type=int, metavar="N", help="the first N questions (default: all, or 216)")
     add("--p", dest="pairs", type=int, help=argparse.SUPPRESS)  # Released before --plot was.
     add("--seed", type=int, default=0, help="of the generated questions (default: 0)")
     add("--frames", type=int, default=8, metavar="N", help="frames of a video (default: 8)")
@@ -44,6 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add("-q", type=float, nargs="+", default=[0.75], help="fractions to prune (default: 0.75)")
     add("--reuse", type=float, default=0.08, help="patch reuse's threshold (default: 0.08)")
+    add(
+        "--reuse-tolerance",
+        type=float,
+        default=patch_reuse.TOLERANCE,
+        metavar="TOLERANCE",
+        help="patch reuse's tolerance (default: %(default)s)",
+    )
     add("--threshold", type=float, default=0.1, help="PixelPrune's threshold (default: 0.1)")
     add(
         "--method",
@@ -53,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="add rows for a method of your own, as prune_inputs takes one; may be repeated",
     )
 
+    add("--setting", nargs="+", metavar="NAME", help="only these rows, beside the unpruned model")
     add("--timed", type=int, metavar="N", help="questions to time (default: 3 of each group)")
     add("--only", choices=["answers", "times"], help="leave the other part for a later run")
     add("--json", type=Path, metavar="FILE", help="keep the results here, and go on from them")
@@ -78,9 +88,10 @@ def _validate(arguments: argparse.Namespace) -> None:
     if wrong := [q for q in arguments.q if not 0 <= q < 1]:
         raise CommandError(f"-q must be a fraction in [0, 1), got {wrong[0]:g}")
     try:
-        Settings.checked("pixelprune", threshold=arguments.threshold, reuse=arguments.reuse)
+        options = {x: getattr(arguments, x) for x in ("threshold", "reuse", "reuse_tolerance")}
+        Settings.checked("pixelprune", **options).skipping.require_normalised()
     except ValueError as error:
-        raise CommandError(f"--{error}") from error
+        raise prune.about_an_option(error) from error
     if arguments.show and arguments.json:
         raise CommandError("--show measures nothing, so it takes no --json")
     _common.require_distinct(arguments, "data", "show", "json", "plot")

@@ -34,7 +34,7 @@ def require_attention(
     for name, ours, expected, exact in zip(Attention._fields, found, plain, oracle, strict=True):
         require_equal(f"the finite entries of {name}", ours.isfinite(), exact.isfinite())
         require_equal(f"the empty entries of {name}", ours == -torch.inf, exact == -torch.inf)
-        finite = (x.nan_to_num(0, 0, 0) for x in (ours, expected, exact))
+        ours, expected, exact = (x.nan_to_num(0, 0, 0) for x in (ours, expected, exact))
         is_rough = on_cpu_path and query.dtype.itemsize == 2 and name == "log_sum_exp"
-        errors.append(require_close(name, *finite, _ROUGH_MAGNITUDE if is_rough else 0))
+        errors.append(require_close(name, ours, expected, exact, _ROUGH_MAGNITUDE * is_rough))
     return errors[0]

@@ -2,12 +2,16 @@
 
 import math
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
+from PIL import Image, ImageDraw, ImageFont
 
 from tests.integrations import vlms
+from tokensieve import patch_attention
 from tokensieve.cli._vlm import VisionLanguageModel
 from tokensieve.cli.media import video
 from tokensieve.cli.prune import DEFAULT_MODEL
@@ -25,7 +29,7 @@ def test_kl_is_from_the_truth_and_both_measures_are_means_over_tokens():
 
 @pytest.mark.long
 @pytest.mark.model
-def test_a_method_that_drops_the_events_frame_loses_that_question(tmp_path):
+def test_a_method_that_drops_the_events_frame_loses_that_question(vlm, tmp_path):
     def without(frame, tokens):
         return (torch.arange(len(tokens)) != frame)[:, None].expand(tokens.shape[:2])
 
@@ -33,7 +37,6 @@ def test_a_method_that_drops_the_events_frame_loses_that_question(tmp_path):
     about_the_word, about_the_number = next(asked), next(asked)
     about_the_word.draw()
     clip = video.read(about_the_word.media, 3)
-    vlm = VisionLanguageModel(DEFAULT_MODEL, torch.device("cpu"), torch.float32)
     droppers = [Setting(x.text, {"method": partial(without, x.frame)}) for x in drawing.cards(0, 3)]
     examiner = measuring.Examiner(
         vlm.model, vlm.decode, lambda text, _: vlm.process(clip, text), [Setting("all"), *droppers]
@@ -41,6 +44,54 @@ def test_a_method_that_drops_the_events_frame_loses_that_question(tmp_path):
     word, number = (examiner.answer(x, 6)["variants"] for x in (about_the_word, about_the_number))
     assert [variant["right"] for variant in word] == [True, False, True]
     assert [variant["right"] for variant in number] == [True, True, False]
+
+
+@pytest.fixture(scope="module")
+def vlm():
+    return VisionLanguageModel(DEFAULT_MODEL, torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.long
+@pytest.mark.model
+@pytest.mark.parametrize("kind", [generated.CHANGED, generated.VANISHED])
+@pytest.mark.parametrize("group", generated.EDITED)
+def test_reuse_reads_an_edit_and_an_infinite_tolerance_names_the_old_text(
+    vlm, tmp_path, group, kind
+):
+    asked = (x for x in generated.questions(tmp_path, 0, 3) if (x.group, x.kind) == (group, kind))
+    question = next(islice(asked, 2, None))
+    question.draw()
+    clip = video.read(question.media, 3)
+    listed = [Setting("", {"reuse": 0.08, **x}) for x in ({}, {"reuse_tolerance": math.inf})]
+    examiner = measuring.Examiner(vlm.model, vlm.decode, lambda x, _: vlm.process(clip, x), listed)
+    ours, stale = examiner.answer(question, 6)["variants"]
+    assert (ours["right"], stale["right"]) == (True, False)
+    assert question.wrong[0] in stale["answer"].upper()
+
+
+@pytest.mark.long
+@pytest.mark.model
+@torch.inference_mode()
+def test_each_of_24_edits_in_a_row_is_read_from_its_own_frame(vlm):
+    words, frames = Random(0).sample(drawing.WORDS.upper().split(), 25), []
+    for word in words:
+        frames.append(Image.new("RGB", (512, 512), "white"))
+        ImageDraw.Draw(frames[-1]).text((150, 230), word, "black", ImageFont.load_default(24))
+    inputs = vlm.process(video.Clip(frames, list(range(25)), 25), "What is it?")
+    video_tokens = []
+    pruned = prune_inputs(vlm.model, inputs, method=partial(noting, video_tokens), reuse=0.08)
+    assert pruned.computed < 0.2
+    one = vlm.process(frames[0], "What word is written? Answer with one word.", 1 / 4)
+    embeds = vlm.model.get_input_embeddings()(one["input_ids"])
+    for word, tokens in zip(words[1:], video_tokens[1:], strict=True):
+        embeds[one["input_ids"] == vlm.config.image_token_id] = tokens
+        (reply,) = vlm.model.generate(inputs_embeds=embeds, max_new_tokens=5, do_sample=False)
+        assert word in vlm.decode(reply.tolist()).upper()
+
+
+def noting(found, tokens):
+    found += tokens
+    return torch.ones(tokens.shape[:2], dtype=torch.bool)
 
 
 @pytest.fixture
@@ -53,9 +104,9 @@ def encoder_runs(monkeypatch):
 def examiner_of(kind, medium):
     """The thresholds are so high that they skip patches even of noise."""
     listed = (
-        settings.for_images([0.75], 100, {})
+        settings.for_images([0.75], 4, {})
         if medium == "image"
-        else settings.for_videos([0.5], 100, {})
+        else settings.for_videos([0.5], {"reuse": 4}, {})
     )
     return measuring.Examiner(
         vlms.load(kind)[0],
@@ -107,3 +158,25 @@ def test_each_time_includes_a_run_of_the_encoder(monkeypatch):
     with examiner.model.model.visual.merger.register_forward_hook(lambda *_: calls.append(1)):
         times = examiner.time(Question(Path(), "What"))
     assert [time["seconds"] for time in times] == [1] * len(examiner.settings)
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl"])
+def test_the_warm_up_has_other_pixels_and_windows_are_batched_on_both_sides(monkeypatch, kind):
+    examiner, pixels, blocks = examiner_of(kind, "video4"), [], []
+    examiner.settings = examiner.settings[:2]
+    tower, attend = examiner.model.model.visual, patch_attention.attend
+    monkeypatch.setattr(
+        patch_attention, "attend", lambda *x, **y: blocks.append(1) or attend(*x, **y)
+    )
+
+    def count_blocks(call, arguments, device):
+        blocks.clear()
+        call(*arguments)
+        return len(blocks)
+
+    monkeypatch.setattr(measuring, "eager_seconds", count_blocks)
+    with tower.patch_embed.register_forward_pre_hook(lambda _, x: pixels.append(x[0])):
+        unpruned, reuse = (time["seconds"] for time in examiner.time(Question(Path(), "What")))
+    assert (unpruned, reuse) == (2 * (kind == "qwen2_5_vl"), 2)
+    assert [x.equal(pixels[-1]) for x in pixels] == [False, True, True]
+    assert pixels[0].shape == pixels[-1].shape

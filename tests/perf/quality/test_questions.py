@@ -101,23 +101,48 @@ def test_a_bad_line_is_named_and_blank_lines_count(tmp_path, line, message):
 
 def test_generated_questions_follow_the_seed_and_are_balanced():
     def asked(seed):
-        return [x[:-1] for x in islice(generated.questions(Path(), seed, 6), 144)]
+        return [x[:-1] for x in islice(generated.questions(Path(), seed, 6), 216)]
 
     assert asked(0) == asked(0) != asked(1)
     found = [Question(*x) for x in asked(0)]
-    assert list(Counter(x.group for x in found).values()) == [36] * 4
+    assert list(Counter(x.group for x in found).values()) == [36] * 6
     last = Counter((x.group, x.answers[0].isdigit()) for x in found if x.kind == generated.ORDER)
     assert list(last.values()) == [6] * 6
+    edits = Counter((x.group, x.kind) for x in found if x.group in generated.EDITED)
+    assert list(edits.values()) == [18] * 4
     assert not [x for x in found if x.is_right(x.text)]
 
 
-def test_the_published_results_are_of_todays_questions_and_rule():
-    results = results_file.load(results_file.FOLDER / "quality/cpu.json", "tokensieve.quality")
+@pytest.mark.parametrize(
+    "file", sorted(results_file.FOLDER.glob("quality/*.json")), ids=lambda x: x.name
+)
+def test_the_published_results_are_of_todays_questions_and_rule(file):
+    results = results_file.load(file, "tokensieve.quality")
     assert len(results["pairs"]) >= 100
-    asked = generated.questions(Path(), 0, results["run"]["frames"])
+    groups = {pair["group"] for pair in results["pairs"]}
+    asked = (
+        x for x in generated.questions(Path(), 0, results["run"]["frames"]) if x.group in groups
+    )
     for pair, question in zip(results["pairs"], asked, strict=False):
         assert (pair["question"], *pair["right_answers"]) == (question.text, *question.answers)
         assert all(x["right"] == question.is_right(x["answer"]) for x in pair["variants"])
+
+
+@given(st.integers(0, 2**40))
+def test_eight_edits_in_a_row_have_both_kinds_at_every_size(seed):
+    edits = [drawing.edit(seed + n) for n in range(8)]
+    assert len({(x.in_place, x.size) for x in edits}) == 8
+    assert all(x.old != x.new for x in edits)
+
+
+@pytest.mark.parametrize("is_filmed", [False, True])
+def test_an_edited_clip_changes_after_a_third_and_in_few_patches(tmp_path, is_filmed):
+    drawing.edited_clip(tmp_path / "clip.mp4", is_filmed, seed=4, frames=6)
+    frames = video.read(tmp_path / "clip.mp4", 6).frames
+    pixels = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
+    changed = patch_reuse.select(pixels, 10, patch_size=16).mask[1:].sum(1)
+    assert changed.argmax() == 1  # The codec also sharpens a few patches of the photo.
+    assert changed.sum() < 30
 
 
 @given(st.integers(0, 2**40), st.integers(drawing.FEWEST_FRAMES, 256))

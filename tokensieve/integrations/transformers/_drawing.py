@@ -37,6 +37,8 @@ def draw_mask(
 ) -> "Image":
     """Draw an image or a video's frames, with the pruned tokens dimmed and reused patches in blue.
 
+    A patch's blue is in proportion to the share of the encoder's blocks that reused it.
+
     Args:
         pruned: What `prune_inputs` returned.
         media: The image, or the sequence of frames, that the processor was given. Each picture is
@@ -136,7 +138,7 @@ def _sheet(views: list[_View], columns: int) -> "Image":
         sheet.paste(picture, (x, y + CAPTION))
         caption = f"{view.label}, kept {int(view.kept.sum()):,} of {view.kept.numel():,}"
         if view.computed is not None:
-            caption += f", reused {1 - float(view.computed.float().mean()):.0%}"
+            caption += f", reused {1 - float(view.computed.mean()):.0%}"
         ImageDraw.Draw(sheet).text((x, y + 2), caption, "white", ImageFont.load_default(15))
     return sheet
 
@@ -148,8 +150,8 @@ def _painted(view: _View) -> "Image":
     width, height = (max(THINNEST, round(side * scale)) for side in view.picture.size)
     picture = view.picture.resize((width, height))
 
-    def where(mask: Tensor, otherwise: Image.Image) -> Image.Image:
-        cover = Image.fromarray(mask.contiguous().numpy())
+    def where(share: Tensor, otherwise: Image.Image) -> Image.Image:
+        cover = Image.fromarray((share * 255.0).round().byte().contiguous().numpy())
         return Image.composite(
             picture, otherwise, cover.resize(picture.size, Image.Resampling.NEAREST)
         )

@@ -99,7 +99,7 @@ def _run_encoders(
 
 def _skipping_calls(family: PromptFormat, skipping: Skipping) -> dict[str, SkippingCall]:
     """Prepare a call of the vision tower for each modality, if any patches may be skipped."""
-    if skipping.reuse is None and skipping.pixelprune is None:
+    if skipping.reuse is None and skipping.pixelprune is None and not skipping.always_runs:
         return {}
     if family.inputs.get(FEATURES):
         raise ValueError(
@@ -111,6 +111,8 @@ def _skipping_calls(family: PromptFormat, skipping: Skipping) -> dict[str, Skipp
     for modality, names in family.encoders.items():
         has_pixels = family.inputs.get(names[0]) is not None
         if layouts := family.pixel_layouts(modality) if has_pixels else []:
+            if family.inputs[names[0]].is_floating_point():
+                skipping.require_normalised()
             tower = family.tower_kind()(getattr(family.core, family.tower_name), layouts, options)
             calls[modality] = SkippingCall(tower, skipping)
     return calls

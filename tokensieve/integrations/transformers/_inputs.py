@@ -18,7 +18,7 @@ class Medium(NamedTuple):
 
     layout: MediaLayout
     computed: Tensor | None
-    """The `[T, rows, columns]` mask of the patches that the encoder computed, if it could skip."""
+    """The `[T, rows, columns]` share of the blocks that computed each patch, if any could skip."""
 
 
 class PrunedInputs(UserDict[str, Any]):
@@ -39,11 +39,12 @@ class PrunedInputs(UserDict[str, Any]):
     def computed(self) -> float:
         """The share of the patches that the vision encoder computed, from 0 to 1.
 
+        It is the mean over the encoder's blocks, since later blocks compute more under `reuse`.
         It counts the videos if `reuse` was given, and the images if the method was PixelPrune.
         With neither, it is 1.
         """
-        masks = [medium.computed for medium in self._media if medium.computed is not None]
-        return sum(int(x.sum()) for x in masks) / sum(x.numel() for x in masks) if masks else 1.0
+        shares = [x.computed.flatten() for x in self._media if x.computed is not None]
+        return float(torch.cat(shares).mean()) if shares else 1.0
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)

@@ -27,7 +27,7 @@ class Item(NamedTuple):
     number: int = 0
     """Its number among all the images and videos of the batch, in the order of the prompts."""
     computed: Tensor | None = None
-    """The `[T, rows, columns]` mask of the patches that the encoder computed, if it could skip."""
+    """The `[T, rows, columns]` share of the blocks that computed each patch, if any could skip."""
     relevance: Tensor | None = None
     """The caller's own `[T, P]` relevance, for CDPruner."""
 

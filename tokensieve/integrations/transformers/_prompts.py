@@ -25,7 +25,7 @@ class EncoderRun(NamedTuple):
 
     outputs: dict[str, Any]
     computed: dict[str, Sequence[Tensor | None]]
-    """The masks of each item's computed patches, where the encoder could skip some."""
+    """The share of the blocks that computed each patch of each item, where any could skip."""
 
 
 class Encoded(NamedTuple):

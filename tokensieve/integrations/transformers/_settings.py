@@ -1,7 +1,7 @@
 """The options of `prune_inputs`, checked before the vision encoder has run."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from tokensieve.integrations.transformers._towers.skipping import Skipping
 # The options that are not a method's own, with their defaults.
 _SHARED = {
     "reuse": None,
+    "reuse_tolerance": None,
     "keep_last": False,
     "positions": "kept",
     "question": None,
@@ -78,6 +79,11 @@ class Settings:
                 "question is only for cdpruner, or for a method with a `text` parameter"
             )
         skipping = Skipping(reuse, threshold, keep_last and threshold is not None, backend)
+        if (tolerance := shared["reuse_tolerance"]) is not None:
+            if reuse is None:
+                raise TypeError("reuse_tolerance needs reuse, such as reuse=0.08")
+            tolerance = _pixels.checked_tolerance(tolerance, "reuse_tolerance")
+            skipping = skipping._replace(reuse_tolerance=tolerance)
         return cls(choose, skipping, shared["positions"] == "compact", questions, use_cache)
 
     def require_fit(self, model: Any) -> None:
@@ -93,6 +99,15 @@ class Settings:
                 f"pixelprune takes SmolVLM2, Idefics3, and Qwen2-VL to Qwen3.5. It refuses {name} "
                 f"because {family.why_no_pixelprune}"
             )
+
+    def for_timing(self, model: Any) -> "Settings":
+        """Return settings whose times can be compared, whether or not they skip patches.
+
+        transformers attends to each of an encoder's windows in a call of its own, and we attend to
+        all in one. That gain is not one of skipping, so every timed request gets it.
+        """
+        always_runs = _models.family_of(model).has_windows
+        return replace(self, skipping=self.skipping._replace(always_runs=always_runs))
 
     def encode(
         self, model: Any, inputs: Mapping[str, Any], run: EncoderRun | None = None
@@ -148,7 +163,7 @@ def _as_encoded(items: Sequence[Item]) -> list[Choice]:
         if item.is_video or item.computed is None:
             return item.whole()
         side = item.computed.shape[1] // item.layout.grids[0][0]
-        return Choice(item.computed[:, ::side, ::side].flatten(1))
+        return Choice(item.computed[:, ::side, ::side].flatten(1) > 0)
 
     return list(map(choice, items))
 

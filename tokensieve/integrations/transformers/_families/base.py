@@ -35,6 +35,8 @@ class PromptFormat:
     """The first version in which beam search keeps the order of `mm_encoder_outputs`."""
     position_axes: ClassVar[int] = 1
     tower_name: ClassVar[str] = "vision_tower"
+    has_windows: ClassVar[bool] = False
+    """Whether the vision tower attends within windows."""
     why_counts_differ: ClassVar[str] = "Was the prompt truncated?"
     why_no_pixelprune: ClassVar[str | None] = None
 

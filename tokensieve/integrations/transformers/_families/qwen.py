@@ -53,6 +53,8 @@ class Qwen(PromptFormat):
 class Windowed(Qwen):
     """This is Qwen2.5-VL, whose vision tower attends within windows."""
 
+    has_windows = True
+
     def tower_kind(self) -> type[Tower]:
         return kinds.WindowedQwenViT
 

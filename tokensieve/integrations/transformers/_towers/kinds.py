@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._towers.base import Subset, Tower
+from tokensieve.integrations.transformers._towers.base import Tower
 
 
 class Siglip(Tower):
@@ -97,10 +97,9 @@ class QwenViT(Tower):
 class WindowedQwenViT(QwenViT):
     """Qwen2.5-VL's tower sorts its rows by window, and most of its blocks attend within one."""
 
-    def reordered(self, subset: Subset) -> Subset:
+    def order(self) -> Tensor:
         area = self.merge**2
-        order = (self._windows[0][:, None] * area + torch.arange(area)).flatten()
-        return Subset(order.argsort()[subset.source[order]], subset.is_visible[order])
+        return (self._windows[0][:, None] * area + torch.arange(area)).flatten()
 
     def groups(self, frame_bounds: Tensor) -> Sequence[Tensor]:
         whole = self.module.fullatt_block_indexes

@@ -2,18 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool2d
 
 from tokensieve import patch_reuse, pixelprune
 from tokensieve._ops import Backend
 from tokensieve.integrations.transformers._layout import MediaLayout
+from tokensieve.integrations.transformers._towers._blocks import Spreading, Subset, Video
 from tokensieve.integrations.transformers._towers._twins import twin, twin_inside
-from tokensieve.integrations.transformers._towers.base import Subset, Tower
+from tokensieve.integrations.transformers._towers.base import Tower
 from tokensieve.integrations.transformers._transfers import to_host
+
+# Normalised pixel values span at most about this much, so a larger threshold skips everything.
+_WIDEST_RANGE = 4
+_FAINT = 1 / 4  # Beside a changed patch, this share of the threshold counts as a change too.
 
 
 class Skipping(NamedTuple):
@@ -26,6 +33,25 @@ class Skipping(NamedTuple):
     keep_last: bool = False
     """Whether PixelPrune must keep the last token of each tile."""
     backend: Backend = "auto"
+    reuse_tolerance: float = patch_reuse.TOLERANCE
+    attention_backend: Backend | None = None
+    """The backend of the attention alone, if it is not `backend`."""
+    always_runs: bool = False
+    """Whether the tower uses our attention even if it skips nothing, so that times compare."""
+
+    @property
+    def spreading(self) -> Spreading:
+        return Spreading(self.reuse_tolerance, self.backend, self.attention_backend or self.backend)
+
+    def require_normalised(self) -> None:
+        """Refuse a threshold that was given in grey levels, for pixels that are floats."""
+        for name, value in (("reuse", self.reuse), ("threshold", self.pixelprune)):
+            if value is not None and value > _WIDEST_RANGE:
+                raise ValueError(
+                    f"{name} must be at most {_WIDEST_RANGE}, got {value:g}. It is in the units of "
+                    f"the normalised pixel values, where {value:g} grey levels are about "
+                    f"{value / 127.5:.2g}"
+                )
 
     def threshold(self, layout: MediaLayout) -> float | None:
         return self.reuse if layout.is_video else self.pixelprune
@@ -38,9 +64,9 @@ class SkippingCall:
     tower: Tower
     skipping: Skipping
     computed: Sequence[Tensor | None] = ()
-    """After the call, a `[T, rows, columns]` mask of the computed patches of each item.
+    """After the call, the share of the blocks that computed each patch of each item.
 
-    It is None for an item that no threshold applies to.
+    Each is `[T, rows, columns]`, or None for an item that no threshold applies to.
     """
 
     def core(self, core: Any, tower_name: str) -> Any:
@@ -60,28 +86,34 @@ class SkippingCall:
         unpadded = named.get("patch_attention_mask")
         pairs = list(zip(items, tower.layouts, strict=True))
         unpadded, *decisions = to_host([unpadded, *(self._decide(*pair) for pair in pairs)])
-        grids = [tower.patch_grid(*pair) for pair in pairs]
-        sources = list(map(_source_frames, tower.layouts, grids, decisions))
-        self.computed = [
-            None if decision is None else (source == _own_frames(len(source)))[:, grid]
-            for decision, source, grid in zip(decisions, sources, grids, strict=True)
+        plans = [
+            _Plan.of(layout, tower.patch_grid(frames, layout), decision, tower.leading_tokens())
+            for (frames, layout), decision in zip(pairs, decisions, strict=True)
         ]
-        if all(mask is None or mask.all() for mask in self.computed):
-            return forward(tower.module)
-
-        subset, frame_bounds = _subset(sources, tower.leading_tokens())
-        if unpadded is not None:
-            subset.is_visible.logical_and_(unpadded.flatten())
-        return tower.run(subset, frame_bounds, pixels.device, forward)
+        subset, frame_bounds = _subset(plans, unpadded)
+        if subset.is_computed.all() and not self.skipping.always_runs:
+            output, shares = forward(tower.module), subset.is_computed.double()
+        else:
+            spreading = self.skipping.spreading
+            output, shares = tower.run(subset, spreading, frame_bounds, pixels.device, forward)
+        parts = shares.split([plan.is_computed.numel() for plan in plans])
+        self.computed = [
+            None if decision is None else part.view_as(plan.is_computed)[:, plan.grid]
+            for decision, plan, part in zip(decisions, plans, parts, strict=True)
+        ]
+        return output
 
     def _decide(self, frames: Tensor, layout: MediaLayout) -> Tensor | None:
-        """Return a video's `[T, P]` source frames, or the `[T, H, W]` mask of an image's tokens."""
+        """Return the `[T, H, W]` mask of an image's tokens, or `[2, T, P]` masks for a video.
+
+        Those have the patches that changed, and the patches that changed at least faintly.
+        """
         threshold, backend = self.skipping.threshold(layout), self.skipping.backend
         if threshold is None:
             return None
         if layout.is_video:
-            size = self.tower.patch_size
-            return patch_reuse.select(frames, threshold, patch_size=size, backend=backend).source
+            select = partial(patch_reuse.select, patch_size=self.tower.patch_size, backend=backend)
+            return torch.stack([select(frames, x).mask for x in (threshold, threshold * _FAINT)])
         kept = pixelprune.select(
             self.tower.token_pixels(frames, layout), threshold, backend=backend
         )
@@ -90,33 +122,42 @@ class SkippingCall:
         return kept
 
 
-def _own_frames(frames: int) -> Tensor:
-    return torch.arange(frames)[:, None]
+class _Plan(NamedTuple):
+    """The patches of one item that the tower starts with."""
+
+    is_computed: Tensor
+    """`[T, P]`, with any class tokens."""
+    is_video: bool
+    grid: Tensor
+    """The number of each patch of a frame, arranged as they lie in the picture."""
+
+    @classmethod
+    def of(
+        cls, layout: MediaLayout, grid: Tensor, decision: Tensor | None, leading: int
+    ) -> "_Plan":
+        is_computed = torch.ones((layout.frames, leading + grid.numel()), dtype=torch.bool)
+        if decision is not None and layout.is_video:
+            # The edge of a letter can lie in a patch of its own, and stay below the threshold.
+            changed, faintly = decision[..., grid]
+            is_near = max_pool2d(changed.float(), 3, stride=1, padding=1).bool()
+            is_computed[:, leading + grid] = changed | (is_near & faintly)
+        elif decision is not None:
+            side = len(grid) // decision.shape[1]
+            kept = decision.repeat_interleave(side, 1).repeat_interleave(side, 2)
+            is_computed[:, leading + grid] = kept
+        return cls(is_computed, layout.is_video, leading + grid)
 
 
-def _source_frames(layout: MediaLayout, grid: Tensor, decision: Tensor | None) -> Tensor:
-    """Return `[T, P]`: the frame whose patch stands for each patch, or −1 for a dropped one."""
-    own = _own_frames(layout.frames).expand(-1, grid.numel())
-    if decision is None:
-        return own
-    if layout.is_video:
-        return decision
-    side = len(grid) // decision.shape[1]
-    kept = decision.repeat_interleave(side, 1).repeat_interleave(side, 2)
-    return own.masked_fill(~kept.flatten(1)[:, grid.flatten().argsort()], -1)
-
-
-def _subset(sources: Sequence[Tensor], leading: int) -> tuple[Subset, Tensor]:
-    """Number the rows of all the items together. Also return the row at which each frame starts."""
-    rows, visible, frame_sizes = [], [], list[int]()
-    for source in sources:
-        frames = len(source)
-        source = torch.cat([_own_frames(frames).expand(-1, leading), source], 1)
-        size = source.shape[1]
-        # Nothing reads the result of a dropped patch, so it takes that of the first row.
-        found = (sum(frame_sizes) + source * size + torch.arange(size)).masked_fill(source < 0, 0)
-        rows.append(found.flatten())
-        visible.append(source.flatten() >= 0)
-        frame_sizes += [size] * frames
+def _subset(plans: Sequence[_Plan], unpadded: Tensor | None) -> tuple[Subset, Tensor]:
+    """Join the patches of all the items. Also return the patch at which each frame starts."""
+    videos, frame_sizes = [], list[int]()
+    for plan in plans:
+        frames, places = plan.is_computed.shape
+        if plan.is_video:
+            videos.append(Video(sum(frame_sizes), frames, places))
+        frame_sizes += [places] * frames
+    is_computed = torch.cat([plan.is_computed.flatten() for plan in plans])
+    is_kept = torch.cat([plan.is_computed.flatten() | plan.is_video for plan in plans])
+    is_visible = is_kept if unpadded is None else is_kept & unpadded.flatten()
     bounds = torch.tensor([0, *frame_sizes]).cumsum(0)
-    return Subset(torch.cat(rows), torch.cat(visible)), bounds
+    return Subset(is_computed, is_kept, is_visible, videos), bounds
