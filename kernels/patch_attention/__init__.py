@@ -19,6 +19,7 @@ from tokensieve.kernels._vectors import clamp, with_stride
 LOG2_E, LN_2 = Constant(math.log2(math.e)), Constant(math.log(2))
 WIDEN = Constant(_device.INTERPRETING)  # The stock interpreter multiplies bfloat16's bit patterns.
 NARROWEST_DOT = 16
+WIDEST_FLOAT32_DOT = 64  # The temporaries of a wider one do not fit in the registers.
 
 
 @tunable(
@@ -37,11 +38,12 @@ def attend_config(gpu: Gpu, dtype: torch.dtype, channels: int, queries: int) -> 
     is_roomy = gpu.shared_bytes >= 160 * 1024
     if dtype.itemsize == 4:
         rows = 64 if channels <= 64 else 16
-        return {"BLOCK_Q": rows, "BLOCK_K": 16, "num_warps": 4, "num_stages": 2}
-    # A tile of keys is fetched in two dependent steps, and so needs more stages than usual.
-    rows = 128 if queries > 64 and is_roomy else 64
-    keys, stages = (64, 5) if is_roomy else (32, 3)
-    return {"BLOCK_Q": rows, "BLOCK_K": keys, "num_warps": rows // 16, "num_stages": stages}
+        return {"BLOCK_Q": rows, "BLOCK_K": 16, "num_warps": 4, "num_stages": 3}
+    if is_roomy and queries > 64:
+        # A tile of keys is fetched in two dependent steps, and so needs more stages than usual.
+        return {"BLOCK_Q": 128, "BLOCK_K": 64, "num_warps": 8, "num_stages": 5}
+    # A window has one tile of keys, so more stages would only leave room for fewer programs.
+    return {"BLOCK_Q": 64, "BLOCK_K": 64 if is_roomy else 32, "num_warps": 4, "num_stages": 3}
 
 
 def attend(
@@ -59,6 +61,8 @@ def attend(
     (_, heads, channels), count, groups = query.shape, len(query_rows), len(query_bounds) - 1
     # A head of 72 or 80 channels is multiplied as 64 and 16, rather than padded to 128.
     first = max(bucket(channels + 1) // 2, NARROWEST_DOT)
+    if query.dtype == torch.float32:
+        first = min(first, WIDEST_FLOAT32_DOT)
     rest = max(bucket(channels - first), NARROWEST_DOT) if channels > first else 0
     # Triton sees only whether a stride divides by 16, and a head of 72 does not. So the kernel
     # gets the strides in units that it knows at compile time, and can still load vectors.
@@ -157,7 +161,8 @@ def _attend_kernel(
     q = _channels(q_ptr, q_stride_d, None, 0, FIRST, D)
     q_rest = _channels(q_ptr, q_stride_d, None, FIRST, REST, D) if REST else q
 
-    # The running maximum of the scores, to base 2, and the running sums that are relative to it.
+    # These are the running maximum of the scores and the running sums that are relative to it.
+    # Without a bias, the maximum is that of the products before they are scaled.
     top, total = tl.full((BLOCK_Q,), -INFINITY, tl.float32), tl.zeros((BLOCK_Q,), tl.float32)
     sums, sums_rest = tl.zeros(q.shape, tl.float32), tl.zeros(q_rest.shape, tl.float32)
     k = (k_ptr + head * k_stride_h * UNIT, k_stride_n, k_stride_d)
@@ -179,7 +184,8 @@ def _attend_kernel(
         )  # fmt: skip
 
     result = entry * tl.num_programs(1) + head
-    tl.store(log_sum_exp_ptr + result, (top + tl.log2(total)) * LN_2, is_query)
+    top = top * scale if bias_ptr is None else top
+    tl.store(log_sum_exp_ptr + result, top + tl.log2(total) * LN_2, is_query)
     inverse = tl.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None]
     _store(output_ptr + result[:, None] * D, sums * inverse, is_query, 0, D)
     if REST:
@@ -230,12 +236,15 @@ def _add_keys(
     if bias_ptr is not None:
         scores = scores * scale + tl.load(bias_ptr + entry * bias_stride).to(tl.float32)[None, :]
         to_base_2 = LOG2_E
-    if end is not None:
+    if is_key is not None:
         scores = tl.where(is_key[None, :], scores, -INFINITY)
 
-    new_top = tl.maximum(top, tl.max(scores, 1) * to_base_2)
+    new_top = tl.maximum(top, tl.max(scores, 1))
     shift = tl.where(new_top == -INFINITY, 0.0, new_top)  # Every key so far may be hidden.
-    weights, fading = tl.exp2(scores * to_base_2 - shift[:, None]), tl.exp2(top - shift)
+    # The subtraction must come first. A fused multiply-add would leave the largest score with the
+    # rounding error of its product, and with a bias of -1e9, that error's exponential overflows.
+    weights = tl.exp2((scores - shift[:, None]) * to_base_2)
+    fading = tl.exp2((top - shift) * to_base_2)
     total = total * fading + tl.sum(weights, 1)
     weights = weights.to(v_ptr.dtype.element_ty)
     values = _channels(v_ptr, v[2], is_key, 0, FIRST, D)

@@ -18,7 +18,8 @@ VALUES_FOR_A_WARP = 1024
 def spread_config(gpu: Gpu, dtype: torch.dtype, width: int, places: int) -> Config:
     # A program takes several places only if there are still enough programs to fill the GPU.
     enough = bucket(places // (16 * gpu.multiprocessors))
-    together = max(min(enough, 16 * VALUES_FOR_A_WARP // width), 1)
+    # A tile for more than four warps would leave little shared memory for the frames in flight.
+    together = max(min(enough, 4 * VALUES_FOR_A_WARP // width), 1)
     warps = min(cdiv(together * width, VALUES_FOR_A_WARP), 16)
     frames_in_flight = min(gpu.shared_bytes // 8 // (together * width * dtype.itemsize), 4)
     return {"PLACES": together, "num_warps": warps, "STAGES": 1 + frames_in_flight}
