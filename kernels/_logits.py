@@ -14,7 +14,6 @@ from tokensieve.kernels._keys import PADDING_KEY
 from tokensieve.kernels._primitives import INFINITY, Constant
 
 LOWEST_FLOAT32 = Constant(-(2 - 2**-23) * 2.0**127)
-LOWEST_BFLOAT16 = Constant(-(2 - 2**-7) * 2.0**127)
 LOWEST_FLOAT16 = Constant(-(2 - 2**-10) * 2.0**15)
 LOG2_E = Constant(math.log2(math.e))  # `tl.exp2` is one instruction, and `tl.exp` is five.
 COARSE, FINE = Constant(32.0), Constant(1.5 * 2.0**-13)
@@ -35,16 +34,10 @@ class Cell(NamedTuple):
 def _load(
     row_ptr: tl.tensor, stride: tl.tensor, classes: tl.tensor, inside: tl.tensor | None
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return float32 logits, and a mask of those above their dtype's minimum. NaN is not."""
+    """Return float32 logits, and a mask of those above float16's minimum. NaN is not."""
     at = row_ptr + classes.to(tl.int64) * stride
-    stored = tl.load(at) if inside is None else tl.load(at, inside, 0.0)
-    logits = stored.to(tl.float32)
-    if stored.dtype == tl.float16:
-        allowed = logits > LOWEST_FLOAT16
-    elif stored.dtype == tl.bfloat16:
-        allowed = logits > LOWEST_BFLOAT16
-    else:
-        allowed = logits > LOWEST_FLOAT32
+    logits = (tl.load(at) if inside is None else tl.load(at, inside, 0.0)).to(tl.float32)
+    allowed = logits > LOWEST_FLOAT16
     return logits, allowed if inside is None else allowed & inside
 
 

@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 LAST_STEP = 2**31 - 1
+RULED_OUT = torch.finfo(torch.float16).min
 
 
 def is_allowed(logits: Tensor) -> Tensor:
-    """Return False where a logit is NaN, −inf or its dtype's minimum.
+    """Return False where a logit is NaN, or is at most float16's minimum.
 
-    Models use those values to rule a class out.
+    Models rule a class out with −inf or a dtype's minimum, and may convert the logits afterwards.
     """
-    return logits > torch.finfo(logits.dtype).min
+    return logits > RULED_OUT
 
 
 def steps_of(seeds: Tensor, step_index: int, row_steps: Tensor | None) -> Tensor:

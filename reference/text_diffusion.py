@@ -70,10 +70,8 @@ def open_positions(
     tokens: Tensor, mask_id: int, edit_threshold: float | None, editable: Tensor | None
 ) -> Tensor:
     """Return a `[B, L]` bool tensor that is true where this step may change the token."""
-    masked = tokens == mask_id
-    if edit_threshold is None:
-        return masked
-    return torch.ones_like(masked) if editable is None else masked | editable
+    is_open = (tokens == mask_id) | (edit_threshold is not None)
+    return is_open if editable is None else is_open & editable
 
 
 def guided(c: Tensor, u: Tensor | None, mask_id: int, guidance_scale: float) -> Tensor:
@@ -165,7 +163,7 @@ def reveal(
     edit_threshold: float | None,
 ) -> Step:
     """Reveal the most confident masked positions and all above the threshold, and make edits."""
-    masked = tokens == mask_id
+    masked = (tokens == mask_id) & (predicted != mask_id)  # Only a closed position predicts it.
     revealed, edited = best_masked(confidence, masked, counts), torch.zeros_like(masked)
     if threshold is not None:
         revealed = revealed | (masked & (confidence > threshold))

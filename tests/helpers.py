@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -48,6 +50,17 @@ def assert_ignores_global_modes(run, device):
             assert_same(run(), expected)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@contextlib.contextmanager
+def without_collection():
+    """Within this, only reference counts free anything."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def python(*arguments, **environment):

@@ -54,7 +54,7 @@ def step(
     """Predict each masked position, and write the confident predictions into `tokens`.
 
     The noise depends only on the seed, the step and the position, so a request gives the same
-    tokens alone and in any batch. A class whose logit is NaN, −inf or the dtype's minimum has
+    tokens alone and in any batch. A class whose logit is NaN or at most −65,504 has
     probability 0. A position that has no class left, or has a logit of +inf, predicts the lowest
     class that is not the mask, with a confidence of −inf.
 
@@ -84,8 +84,8 @@ def step(
         guidance_scale: The scale g of classifier-free guidance, which uses c + g·(c − u).
         edit_threshold: A position that is already revealed is rewritten if another token is
             predicted there with a confidence above this.
-        editable: A `[B, L]` bool tensor that says where such edits are allowed. By default they
-            are allowed everywhere.
+        editable: A `[B, L]` bool tensor that is false where a token must stay as it is, even if
+            it is the mask token. By default, every position may change.
         backend: `"auto"` runs the Triton kernels for GPU tensors, and tuned PyTorch elsewhere.
 
     Returns:

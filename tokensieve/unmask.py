@@ -188,7 +188,7 @@ def predict_tokens_with_scoring(
     """Predict a token for every cell, and say how confident each prediction is.
 
     A cell's confidence is the log-probability of its most likely class other than the mask, even if
-    another class is sampled. A class whose logit is NaN, −inf or the dtype's minimum, in either set
+    another class is sampled. A class whose logit is NaN or at most −65,504, in either set
     of logits, has probability 0. A cell that has no class left, or a logit of +inf, gets a
     confidence of −inf and the lowest class that is not the mask.
 

@@ -68,7 +68,7 @@ def _reveal_kernel(
 ) -> None:
     """One program owns a row. A position that is not masked gets the padding key.
 
-    One that may not be edited predicts its own token, so it never counts as an edit.
+    One that may not change predicts its own token, so it counts neither as an edit nor as masked.
     """
     row = tl.program_id(0).to(tl.int64)
     tokens_ptr += row * row_stride
@@ -81,6 +81,7 @@ def _reveal_kernel(
     for start in range(0, positions, BLOCK):
         at = start + tl.arange(0, BLOCK)
         masked = tl.load(tokens_ptr + at.to(tl.int64) * stride, at < positions, -1) == mask_id
+        masked &= tl.load(predicted_ptr + at, masked, 0) != mask_id
         key = falling_key(tl.load(confidence_ptr + at, masked, 0.0))
         tl.store(keys_ptr + at, tl.where(masked, key, PADDING_KEY), at < positions)
         masks += tl.sum(masked.to(tl.int32), 0)

@@ -73,12 +73,10 @@ def own_token(source: Source) -> tl.tensor:
 @triton.jit
 def is_closed(source: Source) -> tl.tensor:
     """Whether this step cannot change the program's position, whose logits are then not read."""
-    editable = tl.cast(source.edits, tl.int32)
+    closed = (own_token(source) != source.mask_id) & (tl.cast(source.edits, tl.int32) == 0)
     if source.editable is not None:
-        editable &= tl.load(_own(source.editable, source.editable_b, source.editable_l)).to(
-            tl.int32
-        )
-    return (own_token(source) != source.mask_id) & (editable == 0)
+        closed |= tl.load(_own(source.editable, source.editable_b, source.editable_l)) == 0
+    return closed
 
 
 @triton.jit

@@ -2,15 +2,15 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokensieve.integrations.transformers._prompts import Prompts
-from tokensieve.integrations.transformers._settings import Settings
+from tokensieve.integrations.transformers._options import Settings
+from tokensieve.integrations.transformers._result.assembly import Prompts
 from tokensieve.perf.harness.timing import eager_seconds
 from tokensieve.perf.quality.questions import Question
 from tokensieve.perf.quality.settings import Setting
@@ -120,8 +120,7 @@ def pruning_of(setting: Setting, seed: int = 0) -> Settings:
     options = dict(setting.options)
     if options.get("method") == "random":
         options["seed"] = seed
-    # As a keyword, `use_cache` would go to a user's method that takes `**kwargs`.
-    return replace(Settings.checked(**options), use_cache=True)
+    return Settings.checked(**options, use_cache=True)
 
 
 def for_warming_up(inputs: Inputs) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from tokensieve.reference._masked import is_allowed
+
 CACHED_LOGITS = 2**19
 
 
@@ -29,4 +31,4 @@ def allows_all(logits: Tensor) -> bool:
 
     On a CPU this one reduction is several times cheaper than building the mask.
     """
-    return float(logits.amin()) > torch.finfo(logits.dtype).min
+    return bool(is_allowed(logits.amin()))

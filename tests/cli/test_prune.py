@@ -21,7 +21,8 @@ from tokensieve.cli._common import CommandError
 from tokensieve.cli._vlm import VisionLanguageModel
 from tokensieve.cli.media import video as _video
 from tokensieve.cli.prune import DEFAULT_MODEL
-from tokensieve.integrations.transformers import _drawing, prune_inputs
+from tokensieve.integrations.transformers import prune_inputs
+from tokensieve.integrations.transformers._result import drawing
 from tokensieve.perf import data
 
 BUNNY = data.FOLDER / "bunny.mp4"
@@ -51,7 +52,7 @@ def test_the_bundled_clip_through_the_kernels(tmp_path):
     assert re.search(r"Answering: +[\d,]+ ms for \d+ tokens -> [\d,]+ ms for \d+", result.stdout)
     assert re.search(r"Unpruned: .*(rabbit|bunny)", result.stdout)
     assert re.search(r"Answer: .*(rabbit|bunny)", result.stdout)
-    assert Image.open(tmp_path / "out.png").width > 4 * _drawing.CELL
+    assert Image.open(tmp_path / "out.png").width > 4 * drawing.CELL
 
 
 @pytest.mark.model
@@ -77,7 +78,7 @@ def test_a_rotated_photo_with_cdpruner(tmp_path, capsys):
     assert "Image tokens:  320 -> 80\n" in output
     counts = re.search(r"Kept by tile:  ([\d ]+) \(global view last\)\n", output)[1].split()
     assert (len(counts), sum(map(int, counts))) == (5, 80)
-    assert Image.open(picture).height > 2 * _drawing.CELL
+    assert Image.open(picture).height > 2 * drawing.CELL
 
 
 @pytest.mark.model

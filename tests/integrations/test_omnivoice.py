@@ -160,8 +160,8 @@ def test_another_loop_is_refused_by_its_version(monkeypatch):
     assert "_generate_iterative" not in vars(model)
 
 
-def test_a_missing_extra_is_named():
+def test_the_parity_checks_can_import_the_loop_without_omnivoice():
     program = (
         "import sys; sys.modules['omnivoice'] = None; import tokensieve.integrations.omnivoice"
     )
-    assert 'pip install ".[omnivoice]"' in python("-c", program).stderr
+    assert python("-c", f"{program}._loop").returncode == 0

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
@@ -13,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.helpers import assert_same
+from tests.helpers import assert_same, without_collection
 from tests.integrations.test_omnivoice import decode
 from tests.integrations.voices import tiny
-from tokensieve.integrations import _graphs, _speech, omnivoice
-from tokensieve.integrations.omnivoice import disable_fused_step, enable_fused_step
+from tokensieve.integrations import omnivoice
+from tokensieve.integrations.omnivoice import _graphs, _loop, disable_fused_step, enable_fused_step
 from tokensieve.perf.suites.unmask import whole_step
 
 SAMPLED = {"class_temperature": 1.0, "position_temperature": 5.0}
@@ -84,6 +85,17 @@ def test_graphs_are_bounded_share_a_pool_and_go_all_together(captures, monkeypat
     assert counts == [1, 2, 2, 3, 4, 4]
     assert [pool is None for pool in captures] == [True, False, True, False]
     assert captures[1] is not captures[3]
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_del_frees_the_weights_at_once(captures, cuda_graph):
+    model = tiny()
+    enable_fused_step(model, cuda_graph=cuda_graph)
+    decode(model, [5])
+    weight = weakref.ref(next(model.parameters()))
+    with without_collection():
+        del model
+        assert weight() is None
 
 
 def test_a_capture_that_fails_takes_the_other_graphs_with_it(captures):
@@ -154,17 +166,17 @@ def test_a_step_neither_syncs_nor_uploads():
             assert op is not torch.ops.aten.lift_fresh.default or not args[0].numel()
             return op(*args, **kwargs or {})
 
-    meta, settings = torch.device("meta"), _speech.Settings(32, 2.0, 1.0, 5.0, 5.0, "reference")
-    batch = _speech.Batch(tiny(3, 33).to(meta), (2, 3, 64, 64), meta, settings, padded=True)
+    meta, settings = torch.device("meta"), _loop.Settings(32, 2.0, 1.0, 5.0, 5.0, "reference")
+    batch = _loop.Batch(tiny(3, 33).to(meta), (2, 3, 64, 64), meta, settings, padded=True)
     with NoUploads():
         batch()
 
 
 @given(st.integers(1, 5000), st.sampled_from([1, 64]))
 def test_buckets_pad_little(size, step):
-    padded = _speech.bucket(size, step)
+    padded = _loop.bucket(size, step)
     assert size <= padded < size + max(step, size / 4 + 1e-9)
-    assert _speech.bucket(padded, step) == padded
+    assert _loop.bucket(padded, step) == padded
 
 
 def test_a_model_that_cannot_be_captured_is_refused():

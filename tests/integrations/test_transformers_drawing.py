@@ -6,9 +6,10 @@ import torch
 from PIL import Image
 
 from tests.integrations import vlms
-from tokensieve.integrations.transformers import _drawing, draw_mask, prune_inputs
+from tokensieve.integrations.transformers import draw_mask, prune_inputs
+from tokensieve.integrations.transformers._result import drawing
 
-TOP_LEFT = _drawing.GAP, _drawing.GAP + _drawing.CAPTION
+TOP_LEFT = drawing.GAP, drawing.GAP + drawing.CAPTION
 
 
 def with_a_spot(height, width, top, left):
@@ -54,10 +55,10 @@ def test_a_video_shows_its_reused_patches_in_blue_and_its_pruned_tokens_dimmed(k
     model, inputs = inputs_of(kind, "video4", video)
     pruned = prune_inputs(model, inputs, method=all_but_each_frames_first, reuse=0.2)
     sheet, frames = draw_mask(pruned, video), len(pruned.masks[0])
-    assert sheet.width == frames * (_drawing.CELL + _drawing.GAP) + _drawing.GAP
+    assert sheet.width == frames * (drawing.CELL + drawing.GAP) + drawing.GAP
 
     def colour(frame, x, y):
-        left = TOP_LEFT[0] + frame * (_drawing.CELL + _drawing.GAP)
+        left = TOP_LEFT[0] + frame * (drawing.CELL + drawing.GAP)
         return sheet.getpixel((left + 6 * x, TOP_LEFT[1] + 6 * y))
 
     changed, reused = frames // 2, (55, 104, 169)
@@ -76,7 +77,7 @@ def test_a_patch_that_half_of_the_blocks_reused_is_half_as_blue():
 def test_a_thin_image_is_stretched_so_that_its_patches_show():
     pruned = prune_inputs(*inputs_of("internvl", "image", with_a_spot(32, 32, 0, 0)))
     sheet = draw_mask(pruned, Image.new("L", (2048, 1)))
-    assert sheet.height == _drawing.THINNEST + _drawing.CAPTION + 2 * _drawing.GAP
+    assert sheet.height == drawing.THINNEST + drawing.CAPTION + 2 * drawing.GAP
 
 
 def test_bad_arguments():

@@ -15,7 +15,8 @@ from tests.integrations import vlms
 from tests.integrations.oracle import BATCH, MIXED, is_visual
 from tests.integrations.tower_oracle import parts, still_camera
 from tokensieve import cdpruner, evs, patch_attention, patch_reuse, vidcom2
-from tokensieve.integrations.transformers import _encoding, prune_inputs
+from tokensieve.integrations.transformers import prune_inputs
+from tokensieve.integrations.transformers._encoder import run as encoder_run
 
 READS = {
     "cpu", "item", "tolist", "numpy", "nonzero", "equal", "unique", "masked_select",
@@ -95,7 +96,7 @@ def test_the_pretended_gpu_sees_syncs():
 def test_two_syncs_whatever_the_batch(monkeypatch, kind):
     model, gpu = vlms.load(kind)[0], Gpu()
     gpu.placed(list(model.parameters()))
-    for owner, name in [*OPS, (_encoding, "_output")]:
+    for owner, name in [*OPS, (encoder_run, "_output")]:
         monkeypatch.setattr(owner, name, gpu.unwatched(getattr(owner, name)))
     batch = vlms.process(kind, *BATCH)
     for method, inputs, syncs in [
@@ -194,7 +195,7 @@ class Copies(TorchDispatchMode):
 @pytest.mark.parametrize("method", ["vidcom2", "cdpruner"])
 def test_only_the_kept_features_are_copied_and_only_once(monkeypatch, kind, method):
     model, inputs, copies = vlms.load(kind)[0], vlms.process(kind, *BATCH), Copies([])
-    encode = _encoding._output
+    encode = encoder_run._output
 
     def encoded(*arguments):
         output = encode(*arguments)
@@ -202,7 +203,7 @@ def test_only_the_kept_features_are_copied_and_only_once(monkeypatch, kind, meth
             copies.sources += [x for x in tree_leaves(getattr(output, name, ())) if x is not None]
         return output
 
-    monkeypatch.setattr(_encoding, "_output", encoded)
+    monkeypatch.setattr(encoder_run, "_output", encoded)
     with copies:
         pruned = prune_inputs(model, inputs, method=method, q=0.5)
     levels = 3 if kind == "qwen3_vl" else 1

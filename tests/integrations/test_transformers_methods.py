@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tests.integrations import vlms
 from tests.integrations.oracle import BATCH, MIXED
 from tokensieve import cdpruner, evs, vidcom2
-from tokensieve.integrations.transformers import _encoding, prune_inputs
+from tokensieve.integrations.transformers import prune_inputs
+from tokensieve.integrations.transformers._encoder import run as encoder_run
 from tokensieve.integrations.transformers._methods.budget import Budget
 
 
@@ -20,7 +21,7 @@ from tokensieve.integrations.transformers._methods.budget import Budget
 def case(kind, *prompts):
     """The model, its inputs, and their items."""
     model, inputs = vlms.load(kind)[0], vlms.process(kind, *prompts)
-    return model, inputs, _encoding.encode(model, inputs).items
+    return model, inputs, encoder_run.encode(model, inputs).items
 
 
 def masks(kind, prompts, **arguments):

@@ -8,10 +8,6 @@ from tests.integrations.oracle import BATCH, MIXED, assert_generate_alike, gener
 from tests.integrations.test_transformers_methods import case, masks
 from tokensieve.integrations.transformers import prune_inputs
 
-NEW_KEYWORDS = {
-    "reuse": "a", "keep_last": "b", "positions": "c", "question": "d", "use_cache": None,
-    "seed": "e", "cls": 3, "threshold": "f", "grid": "g", "index": "h",
-}  # fmt: skip
 FIRST = torch.tensor([0])
 
 
@@ -36,46 +32,45 @@ def test_it_can_ask_for_the_grid_and_the_index(kind, grids):
     assert seen == list(enumerate(grids))
 
 
-def test_parameters_with_defaults_keep_them_unless_the_caller_names_them():
+def test_it_gets_what_it_names_whether_or_not_the_parameter_has_a_default():
     seen = []
 
     def look(tokens, grid=7, index=8, backend="mine"):
         seen.append((grid, index, backend))
         return FIRST
 
-    for options in ({}, {"backend": "auto"}, {"backend": "reference", "index": 9}):
+    for options in ({}, {"backend": "reference", "index": 9}):
         masks("llava", ["image a"], method=look, **options)
-    masks("llava", ["image a"], method=lambda x, backend: look(x, backend=backend))
-    masks("llava", ["image a"], method=lambda x: look(x), backend="reference")
-    assert seen == [
-        (7, 8, "mine"),
-        (7, 8, "auto"),
-        (7, 9, "reference"),
-        (7, 8, "auto"),
-        (7, 8, "mine"),
-    ]
+    assert seen == [((1, 4, 4), 0, "auto"), ((1, 4, 4), 9, "reference")]
 
 
-def test_a_keyword_that_it_accepts_goes_to_it_alone():
+def test_the_librarys_options_stay_the_librarys():
     model, inputs, _ = case("llava_onevision", MIXED)
-    seen = []
+    seen, own = [], {"seed": "a", "threshold": "b", "cls": 3}
 
     def by_kwargs(tokens, **options):
         seen.append(options)
         return FIRST
 
-    def by_name(tokens, reuse, keep_last=False):
-        return by_kwargs(tokens, reuse=reuse, keep_last=keep_last)
+    options = {"reuse": 4, "keep_last": True, "positions": "compact", "backend": "reference"}
+    pruned = prune_inputs(model, inputs, method=by_kwargs, **options, **own)
+    assert seen == [own] * 2
+    assert pruned.computed < 1
+    assert all(mask[:, -1].all() for mask in pruned.masks)
+    assert (pruned.position_ids.diff() == 1).all()
+    with pytest.raises(TypeError, match="missing a required argument: 'reuse'"):
+        prune_inputs(model, inputs, method=lambda tokens, reuse: FIRST, reuse=0.1)
 
-    expected = prune_inputs(model, inputs, method=by_kwargs)
-    for method, options in ((by_kwargs, NEW_KEYWORDS), (by_name, {"reuse": 99, "keep_last": True})):
-        pruned = prune_inputs(model, inputs, method=method, **options)
-        assert (seen[-1], pruned.computed, pruned.keys()) == (options, 1, expected.keys())
-        torch.testing.assert_close(
-            generate(model, pruned), generate(model, expected), rtol=0, atol=0
-        )
-    assert seen[0] == {}
-    assert prune_inputs(model, inputs, method=lambda x, seed: FIRST, seed=1, reuse=4).computed < 1
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_method_that_writes_to_what_it_is_given_is_refused(mode, written):
+    def writing(tokens, text):
+        (tokens, text)[written][0].zero_()
+        return FIRST
+
+    with mode(), pytest.raises(ValueError, match="must not write to its tokens or its text"):
+        masks("llava", ["image a"], method=writing)
 
 
 @pytest.mark.parametrize(

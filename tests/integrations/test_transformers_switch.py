@@ -1,12 +1,17 @@
 """`enable_pruning`, against `prune_inputs` and the caller's own prompt."""
 
 import copy
+import pickle
+import warnings
+import weakref
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from PIL import Image
 
+from tests.helpers import without_collection
 from tests.integrations import vlms
 from tests.integrations.oracle import BATCH, MIXED, assert_generate_alike, generate
 from tests.integrations.tower_oracle import THRESHOLD, still_camera
@@ -49,19 +54,108 @@ def test_it_can_be_enabled_twice_and_undone(model):
     assert not torch.equal(generate(model, inputs)[1], pruned[1])
     for _ in range(2):
         disable_pruning(model)
-    assert "generate" not in vars(model)
     assert_generate_alike(generate(model, inputs), generate(model, prune_inputs(model, inputs)))
 
 
-def test_a_models_own_generate_is_wrapped_and_put_back():
+def test_a_models_own_generate_gets_the_pruned_prompt_until_pruning_is_disabled():
     model, seen = copy.deepcopy(vlms.load("llava")[0]), []
-    model.generate = own = lambda **named: seen.append(named) or named["input_ids"]
+    model.generate = lambda **named: seen.append(named) or named["input_ids"]
     enable_pruning(model, **OPTIONS)
     inputs = vlms.process("llava", MIXED)
     assert torch.equal(model.generate(**inputs), inputs["input_ids"])
     assert seen[0]["input_ids"].shape[1] == inputs["input_ids"].shape[1] - 24
     disable_pruning(model)
-    assert model.generate is own
+    model.generate(**inputs)
+    assert seen[1]["input_ids"] is inputs["input_ids"]
+
+
+def test_it_can_be_disabled_and_enabled_again_after_someone_wrapped_generate():
+    model, inputs = copy.deepcopy(vlms.load("llava")[0]), vlms.process("llava", MIXED)
+    expected = generate(model, inputs)
+    enable_pruning(model, **OPTIONS)
+    pruned = generate(model, inputs, num_beams=2)
+    model.generate = torch.inference_mode()(model.generate)
+    disable_pruning(model)
+    assert_generate_alike(generate(model, inputs), expected)
+    enable_pruning(model, **OPTIONS)
+    assert_generate_alike(generate(model, inputs, num_beams=2), pruned)
+
+
+def test_del_frees_the_weights_at_once_and_a_pickled_model_still_prunes():
+    model, inputs = vlms.load.__wrapped__("llava")[0], vlms.process("llava", MIXED)
+    enable_pruning(model, **OPTIONS, reuse=0.08)
+    loaded = pickle.loads(pickle.dumps(model))
+    with pytest.warns(UserWarning, match="reuse skipped nothing"):
+        assert_generate_alike(generate(loaded, inputs), generate(model, inputs))
+    weight, method = weakref.ref(model.lm_head.weight), model.generate
+    with without_collection():
+        del model
+        assert weight() is None
+    with pytest.raises(ReferenceError, match="the model was freed"):
+        method(**inputs)
+
+
+def test_a_batch_with_no_mask_gets_the_one_that_generate_infers(model):
+    inputs = vlms.process("llava", "A image b", "A much longer one image or image then")
+    expected = generate(model, inputs)
+    del inputs["attention_mask"]
+    assert_generate_alike(generate(model, inputs), expected)
+    assert_generate_alike(generate(model, prune_inputs(model, inputs, **OPTIONS)), expected)
+
+
+@pytest.mark.parametrize("option", [{"cache_implementation": "paged"}, {"token_healing": True}])
+def test_what_it_cannot_serve_is_refused(model, option):
+    with pytest.raises(ValueError, match=f"a pruned prompt cannot use {next(iter(option))}"):
+        model.generate(**vlms.process("llava", MIXED), **option)
+
+
+@pytest.mark.parametrize(
+    ("options", "idle", "served"),
+    [
+        ({"method": "evs", "q": 0.5}, "image", "video4"),
+        ({"reuse": 0.08}, "video2", "video4"),
+        ({"method": "pixelprune"}, "video4", "image"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["qwen2_vl"])
+def test_an_option_that_can_skip_nothing_warns_once(kind, model, options, idle, served):
+    enable_pruning(model, **options)
+    counts = []
+    for prompt in ("Just words", served, idle, idle):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model.generate(**vlms.process(kind, f"A {prompt} b"), max_new_tokens=1)
+        counts.append(sum("skipped nothing" in str(x.message) for x in caught))
+    assert counts == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"repetition_penalty": 3.0},
+        {"encoder_repetition_penalty": 3.0},
+        {"no_repeat_ngram_size": 1},
+        {"encoder_no_repeat_ngram_size": 1},
+    ],
+    ids=lambda x: next(iter(x)),
+)
+def test_transformers_own_processors_read_the_callers_prompt(model, setting, beams):
+    """These prompts need padding only once they are pruned, and a penalty must not count it."""
+    length = vlms.process("llava", "A image b")["input_ids"].shape[1]
+    inputs = vlms.process("llava", "A image b", "b" * length)
+    assert inputs["attention_mask"].all()
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_scores": True}
+    options |= {"output_logits": True, "suppress_tokens": [], "num_beams": beams}
+
+    def touched(generate):
+        output = generate(**inputs, **options, **setting)
+        logits = output.logits[0] if beams == 1 else output.logits[0].log_softmax(1)
+        return ~torch.isclose(output.scores[0], logits)
+
+    expected = touched(partial(type(model).generate, model))
+    assert expected.any()
+    assert torch.equal(touched(model.generate), expected)
 
 
 def test_a_copy_of_the_model_prunes_with_its_own_weights(model):
@@ -80,24 +174,6 @@ def test_a_prompt_with_no_media_is_untouched_and_may_go_on_from_its_cache(model)
     name = "cache" if "cache" in first else "past_key_values"
     second = model.generate(first.sequences, **{name: first[name]}, **options)
     assert torch.equal(second.sequences, type(model).generate(model, ids, max_new_tokens=6))
-
-
-@pytest.mark.parametrize("kind", ["llava", "qwen2_vl"])
-@pytest.mark.parametrize("own_cache", [False, True])
-def test_a_second_turn_from_the_first_ones_cache_is_refused(kind, model, own_cache):
-    inputs = vlms.process(kind, "An image here")
-    first = model.generate(**inputs, max_new_tokens=2, return_dict_in_generate=True)
-    name = "cache" if "cache" in first else "past_key_values"
-    cache = first[name]
-    if own_cache:
-        cache = transformers.DynamicCache(config=model.config.get_text_config())
-        assert torch.equal(
-            model.generate(**inputs, max_new_tokens=2, **{name: cache}), first.sequences
-        )
-    text = {"input_ids": first.sequences, "attention_mask": torch.ones_like(first.sequences)}
-    for turn in (text, inputs | text):
-        with pytest.raises(ValueError, match="cannot go on from a cache"):
-            model.generate(**turn, **{name: copy.deepcopy(cache)}, max_new_tokens=2)
 
 
 def test_the_result_of_prune_inputs_and_its_later_turns_are_not_pruned_again(model):
@@ -124,12 +200,18 @@ def test_every_callback_sees_the_callers_prompt(model):
         **inputs,
         max_new_tokens=9,
         streamer=Streamer(),
-        logits_processor=transformers.LogitsProcessorList([look("logits", lambda _, x: x)]),
+        logits_processor=[
+            look("logits", lambda _, x: x),
+            transformers.PrefixConstrainedLogitsProcessor(look("prefix", lambda *_: [5, 6]), 1),
+        ],
         stopping_criteria=[
             look("stop", lambda x, _: torch.full((2,), x.shape[1] == ids.shape[1] + 3))
         ],
-        prefix_allowed_tokens_fn=look("allowed", lambda *_: [5, 6, 7]),
     )
+    allowed = look("allowed", lambda *_: [5, 6])
+    again = model.generate(ids, **inputs, max_new_tokens=3, prefix_allowed_tokens_fn=allowed)
+    assert torch.equal(again, output)
+    assert torch.equal(seen["prefix"][-1][1], output[1, :-1])
     assert output.shape[1] == ids.shape[1] + 3
     assert torch.equal(torch.column_stack([x for _, x in seen["put"]]), output)
     assert len(seen["end"]) == 1
@@ -160,10 +242,10 @@ def test_an_adapter_and_the_model_inside_it_have_one_switch(model):
         def generate(self, **named):
             return self.base.generate(**named)
 
-    disable_pruning(Adapter())
-    assert "generate" not in vars(model)
-    enable_pruning(Adapter(), **OPTIONS)
     inputs = vlms.process("llava", MIXED)
+    disable_pruning(Adapter())
+    assert_generate_alike(generate(model, inputs), generate(model, prune_inputs(model, inputs)))
+    enable_pruning(Adapter(), **OPTIONS)
     expected = generate(model, prune_inputs(model, inputs, **OPTIONS))
     assert_generate_alike(generate(model, inputs), expected)
 
@@ -216,11 +298,12 @@ def test_a_pipeline_with_batches_and_beams(kind, model):
 
 
 def test_bad_options_and_models_are_refused_at_once_and_change_nothing(model):
-    switch = model.generate
+    inputs = vlms.process("llava", MIXED)
+    expected = generate(model, inputs)
     with pytest.raises(ValueError, match="q must be a fraction"):
         enable_pruning(model, method="vidcom2", q=75)
     with pytest.raises(TypeError, match="refuses llava"):
         enable_pruning(model, method="pixelprune")
     with pytest.raises(TypeError, match="model must be a SmolVLM2"):
         enable_pruning(model.model, **OPTIONS)
-    assert model.generate is switch
+    assert_generate_alike(generate(model, inputs), expected)

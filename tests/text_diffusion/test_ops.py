@@ -108,16 +108,19 @@ def test_a_long_tail_is_drawn_at_its_true_rate(device, backend):
         ({"threshold": 0.65, "reveal_counts": 3}, [0, 1, 4, 0, 2], False),
         ({"reveal_counts": 99, "edit_threshold": 0.8}, [0, 1, 2, 2, 2], False),
         ({"reveal_counts": 99, "edit_threshold": 0.95}, [0, 1, 2, 0, 2], True),
-        ({"reveal_counts": 99, "edit_threshold": 0.8, "editable": False}, [0, 1, 2, 0, 2], True),
+        ({"reveal_counts": 99, "edit_threshold": 0.8, "editable": [3]}, [0, 1, 2, 0, 2], True),
+        ({"reveal_counts": 99, "editable": [1, 3]}, [0, 4, 2, 0, 2], True),
+        ({"threshold": 0.75, "edit_threshold": 0.1, "editable": [1, 3]}, [4, 4, 4, 0, 2], False),
     ],
 )
 def test_what_is_revealed_and_edited(device, backend, options, expected, done):
-    """Positions 0 and 2 tie."""
+    """Positions 0 and 2 tie. `editable` lists the positions that must stay."""
     shares = [[0.5, 0.5, 0, 0], [0.2, 0.8, 0, 0], [0, 0, 0.5, 0.5]]
     shares += [[0, 0.1, 0.9, 0], [0.3, 0, 0.7, 0]]
     x, before = from_shares([shares], device), [4, 4, 4, 0, 4]
     if "editable" in options:
-        options = {**options, "editable": torch.zeros(1, 5, dtype=torch.bool, device=device)}
+        editable = [[at not in options["editable"] for at in range(5)]]
+        options = {**options, "editable": torch.tensor(editable, device=device)}
     tokens, step = run(x, backend, [before], **options)
     assert tokens.tolist() == [expected]
     assert step.changed.tolist() == [[a != b for a, b in zip(before, expected, strict=True)]]

@@ -19,13 +19,15 @@ def sample_size(device, backend, interpreted):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("branch", [0, 1])
-def test_a_ruled_out_class_is_as_if_absent(device, backend, dtype, branch):
+@pytest.mark.parametrize("ruled_in", ["the same dtype", torch.float16, torch.bfloat16])
+def test_a_ruled_out_class_is_as_if_absent(device, backend, dtype, branch, ruled_in):
     pair = [x.to(dtype) for x in logits((1, 2, 2, 12), device)]
     expected = unmask.predict_tokens_with_scoring(
         *(x[..., 3:].double() for x in pair), 8, 2, 0, backend="reference"
     )
     pair[1 - branch][..., :3] = 100 if branch else -100  # Otherwise they would win.
-    pair[branch][..., :3] = torch.tensor([-math.inf, math.nan, torch.finfo(dtype).min])
+    lowest = torch.finfo(dtype if isinstance(ruled_in, str) else ruled_in).min
+    pair[branch][..., :3] = torch.tensor([-math.inf, math.nan, lowest])
     tokens, confidence = unmask.predict_tokens_with_scoring(*pair, 11, 2, 0, backend=backend)
     assert_same([tokens - 3], expected[:1])
     torch.testing.assert_close(confidence, expected[1].float())

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tokensieve.cli._vlm import VisionLanguageModel
 from tokensieve.integrations.transformers import PrunedInputs
-from tokensieve.integrations.transformers._prompts import Prompts
-from tokensieve.integrations.transformers._settings import Settings
+from tokensieve.integrations.transformers._options import Settings
+from tokensieve.integrations.transformers._result.assembly import Prompts
 from tokensieve.perf.harness.timing import synchronize
 
 MAX_NEW_TOKENS = 128

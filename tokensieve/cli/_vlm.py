@@ -15,7 +15,7 @@ from transformers.video_utils import VideoMetadata
 
 from tokensieve.cli._common import CommandError
 from tokensieve.cli.media.video import Clip
-from tokensieve.integrations.transformers import _models
+from tokensieve.integrations.transformers._families import registry
 
 
 class VisionLanguageModel:
@@ -29,7 +29,7 @@ class VisionLanguageModel:
         with self._loading():
             self.config = transformers.AutoConfig.from_pretrained(name)
         try:
-            _models.require_version(self.config.model_type)
+            registry.require_version(self.config.model_type)
         except KeyError:
             raise CommandError(
                 f"--model must be of a family that prune_inputs takes, and {name} is "

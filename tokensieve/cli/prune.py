@@ -11,7 +11,7 @@ from tokensieve import _ops, patch_reuse
 from tokensieve.cli import _common
 from tokensieve.cli._common import CommandError, say, show
 from tokensieve.integrations.transformers import _methods, draw_mask
-from tokensieve.integrations.transformers._settings import Settings
+from tokensieve.integrations.transformers._options import Settings
 from tokensieve.perf.harness.check import kernels_on
 
 if TYPE_CHECKING:

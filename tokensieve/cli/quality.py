@@ -10,7 +10,7 @@ from typing import Any
 from tokensieve import patch_reuse
 from tokensieve.cli import _common, prune
 from tokensieve.cli._common import CommandError
-from tokensieve.integrations.transformers._settings import Settings
+from tokensieve.integrations.transformers._options import Settings
 from tokensieve.perf.harness import results_file
 from tokensieve.perf.quality import progress, tables
 from tokensieve.perf.quality.summary import Json

@@ -1,5 +1,7 @@
-"""Find the model that an integration is to change."""
+"""Find the model that an integration is to change, and stand in for one of its methods."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -10,3 +12,28 @@ def unwrapped(name: str, model: object) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{name} must be a torch module, got {type(model).__name__}")
     return getattr(model, "_orig_mod", model)
+
+
+class StandIn:
+    """An attribute of one model that takes the place of a method, and calls `function(model, ...)`.
+
+    It refers to the model weakly, so `del model` frees the weights at once. A copy of the model
+    gets a stand-in that refers to that copy.
+    """
+
+    def __init__(self, model: nn.Module, function: Callable[..., Any], replaced: Any) -> None:
+        self._model, self.function = weakref.ref(model), function
+        self.replaced = replaced
+        """The model's own attribute of that name, if it had one besides its class's method."""
+
+    @property
+    def model(self) -> Any:
+        if (model := self._model()) is None:
+            raise ReferenceError("the model was freed: keep it in a variable while you call it")
+        return model
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.function(self.model, *arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StandIn, (self.model, self.function, self.replaced)

@@ -9,7 +9,7 @@ from torch import Tensor
 from tokensieve import text_diffusion
 from tokensieve._ops import Backend
 from tokensieve.perf.harness.parity import require_close, require_equal
-from tokensieve.perf.suites.unmask.parity import refuse_tokens, widened
+from tokensieve.perf.suites.unmask.parity import refuse_tokens
 from tokensieve.reference import text_diffusion as reference
 from tokensieve.reference._masked import steps_of
 
@@ -64,7 +64,7 @@ def require_predictions(
     """For `[N]` open positions. Returns the worst error of the confidence."""
     mask_id, guidance, temperature = o["mask_id"], o["guidance_scale"], o["temperature"]
     plain = reference.guided(c, u, mask_id, guidance)
-    x = reference.guided(widened(c), u if u is None else widened(u), mask_id, guidance)
+    x = reference.guided(c.double(), u if u is None else u.double(), mask_id, guidance)
     sound = x.amax(-1).isfinite()
     refuse_tokens("are no class", (tokens < 0) | (tokens >= x.shape[-1]))
     refuse_tokens("of empty positions are not the lowest", ~sound & (tokens != int(mask_id == 0)))

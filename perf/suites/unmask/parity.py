@@ -35,7 +35,7 @@ def verify_step(
     if u_logits is not None and guidance:
         u = reference.logits_of(cells, u_logits, o["u_offsets"])
     oracle = reference.guided_log_probs(
-        widened(c), u if u is None else widened(u), mask_id, guidance
+        c.double(), u if u is None else u.double(), mask_id, guidance
     )
     zeros = torch.zeros_like(o["seeds"], dtype=torch.int64)
     keys = cells, o["seeds"], steps_of(zeros, 0, zeros + o["step_index"])
@@ -68,11 +68,6 @@ def verify_step(
     require_equal("revealed tokens", canvas, predicted.where(revealed, tokens))
     require_reveals(revealed, masked, counts, rank, slack)
     return f"{int(masked.sum()):,} tokens, {int(revealed.sum()):,} reveals, within {error:.1e}"
-
-
-def widened(logits: Tensor) -> Tensor:
-    """Convert to float64. The old dtype's minimum becomes −inf, so it still rules a class out."""
-    return logits.double().masked_fill(logits == torch.finfo(logits.dtype).min, -torch.inf)
 
 
 def require_tokens(

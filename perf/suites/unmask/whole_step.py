@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from tokensieve import unmask
 from tokensieve._ops import Backend
-from tokensieve.integrations import _speech
-from tokensieve.integrations._graphs import Graphs
+from tokensieve.integrations.omnivoice import _loop
+from tokensieve.integrations.omnivoice._graphs import Graphs
 from tokensieve.perf import data
 from tokensieve.perf.harness.parity import require_equal
 
@@ -38,7 +38,7 @@ def graph_equals_the_plain_loop(device: torch.device, backend: Backend) -> str:
     time, and before the last call the model gets new weights.
     """
     model, graphs = _Model(device), Graphs(most=2)
-    settings = _speech.Settings(CLASSES - 1, 2.0, 1.0, 5.0, 5.0, backend)
+    settings = _loop.Settings(CLASSES - 1, 2.0, 1.0, 5.0, 5.0, backend)
     for call, lengths in enumerate([[70], [5, 3], [2, 9], [1, 2, 3], [4, 4, 4]]):
         torch.cuda.empty_cache()
         if call == 4:
@@ -48,13 +48,13 @@ def graph_equals_the_plain_loop(device: torch.device, backend: Backend) -> str:
         results = []
         for choice in (graphs, None):
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                results.append(_speech.decode(model, prompts, lengths, schedules, settings, choice))
+                results.append(_loop.decode(model, prompts, lengths, schedules, settings, choice))
         for replayed, plain in zip(*results, strict=True):
             require_equal(f"call {call}'s tokens", replayed, plain)
     return "5 calls equal the plain loop"
 
 
-def _prompt(text: int, frames: int, device: torch.device) -> _speech.Prompt:
+def _prompt(text: int, frames: int, device: torch.device) -> _loop.Prompt:
     place = torch.arange(text + frames, device=device)
     ids = place.where(place < text, CLASSES - 1).expand(1, CODEBOOKS, -1)
     return {"input_ids": ids, "audio_mask": (place >= text)[None]}

@@ -15,7 +15,8 @@ from tokensieve import patch_attention
 from tokensieve.cli._vlm import VisionLanguageModel
 from tokensieve.cli.media import video
 from tokensieve.cli.prune import DEFAULT_MODEL
-from tokensieve.integrations.transformers import _encoding, prune_inputs
+from tokensieve.integrations.transformers import prune_inputs
+from tokensieve.integrations.transformers._encoder import run as encoder_run
 from tokensieve.perf.quality import drawing, generated, measuring, settings
 from tokensieve.perf.quality.questions import Question
 from tokensieve.perf.quality.settings import Setting
@@ -96,8 +97,8 @@ def noting(found, tokens):
 
 @pytest.fixture
 def encoder_runs(monkeypatch):
-    runs, run = [], _encoding._run_encoders
-    monkeypatch.setattr(_encoding, "_run_encoders", lambda *x: runs.append(x) or run(*x))
+    runs, run = [], encoder_run._run_encoders
+    monkeypatch.setattr(encoder_run, "_run_encoders", lambda *x: runs.append(x) or run(*x))
     return runs
 
 

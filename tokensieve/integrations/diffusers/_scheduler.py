@@ -84,9 +84,7 @@ class FusedBlockRefinementScheduler(BlockRefinementScheduler):  # type: ignore[m
         edits = editing_threshold is not None and editing_threshold > 0
         temperature = min(temperature, 0) if sampling_method == "greedy" else temperature
 
-        # The prompt may quote the mask token. Another token stands in for it, so it is not filled.
-        prompt = torch.zeros_like(sample, dtype=torch.bool) if prompt_mask is None else prompt_mask
-        tokens = sample.masked_fill(prompt, int(mask_token_id == 0))
+        tokens = sample.clone()
         step = text_diffusion.step(
             tokens,
             model_output,
@@ -99,12 +97,12 @@ class FusedBlockRefinementScheduler(BlockRefinementScheduler):  # type: ignore[m
             top_k=top_k if top_k is not None and top_k > 0 else None,
             top_p=top_p if top_p is not None and top_p < 1 else None,
             edit_threshold=editing_threshold if edits else None,
-            editable=~prompt.expand_as(sample) if edits else None,
+            editable=None if prompt_mask is None else ~prompt_mask.expand_as(sample),
             backend=self.config.backend,
         )
         revealed = step.changed & (sample == mask_token_id)
-        tokens, sampled = (sample.where(prompt, x) for x in (tokens, step.predicted))
-        results = tokens, revealed, step.changed ^ revealed, sampled, step.confidence, model_output
+        edited = step.changed ^ revealed
+        results = tokens, revealed, edited, step.predicted, step.confidence, model_output
         return BlockRefinementSchedulerOutput(*results) if return_dict else results
 
 

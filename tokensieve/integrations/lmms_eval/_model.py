@@ -17,7 +17,7 @@ from transformers.video_utils import load_video
 
 from tokensieve import _validate
 from tokensieve.integrations.transformers import enable_pruning
-from tokensieve.integrations.transformers._settings import Settings
+from tokensieve.integrations.transformers._options import Settings
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 # Tasks also carry settings for particular models, such as `image_aspect_ratio`, which are ignored.

@@ -1,31 +1,31 @@
 """Visual token pruning for the vision-language models of transformers.
 
 `enable_pruning` makes a model's `generate` prune by itself. `prune_inputs` does the same work for
-one request and leaves the model alone, and `draw_mask` shows what it kept.
+one request, and `draw_mask` shows what it kept.
+
+`_options` checks the keywords. A request then travels through `_families`, `_encoder`, `_methods`,
+`_result` and `_generation`, in that order.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from tokensieve._ops import Backend
-from tokensieve.integrations.transformers._drawing import draw_mask
-from tokensieve.integrations.transformers._inputs import PrunedInputs
-from tokensieve.integrations.transformers._settings import Settings
-from tokensieve.integrations.transformers._switch import disable_pruning, enable_pruning
+from tokensieve.integrations.transformers._generation.switch import (
+    disable_pruning,
+    enable_pruning,
+    serve,
+)
+from tokensieve.integrations.transformers._options import Settings
+from tokensieve.integrations.transformers._result.drawing import draw_mask
+from tokensieve.integrations.transformers._result.pruned_inputs import PrunedInputs
 
 __all__ = ["PrunedInputs", "disable_pruning", "draw_mask", "enable_pruning", "prune_inputs"]
 
 _Name = Literal["vidcom2", "cdpruner", "evs", "divprune", "pixelprune", "random", "uniform"]
-
-
-class _Default(str):
-    """A default value that can be told from the same string given by the caller."""
-
-
-_AUTO = cast(Backend, _Default("auto"))
 
 
 @torch.no_grad()
@@ -36,13 +36,14 @@ def prune_inputs(
     method: _Name | Callable[..., Any] | None = None,
     q: float | None = None,
     keep: int | None = None,
-    backend: Backend = _AUTO,
+    backend: Backend = "auto",
     **options: Any,
 ) -> PrunedInputs:
     """Run the vision encoder, drop a part of the visual tokens, and return inputs for `generate`.
 
     By default the kept tokens keep their positions, so the model answers as if the dropped ones
-    were hidden by the attention mask. Neither `model` nor `inputs` is changed.
+    were hidden by the attention mask. `inputs` is not changed, and the model's other calls work as
+    before.
 
     Args:
         model: A model that can `generate`, as `AutoModelForImageTextToText` loads it.
@@ -56,7 +57,7 @@ def prune_inputs(
             no `q` or `keep`. `"random"` and `"uniform"` are baselines.
             A callable takes the `[T, P, D]` tokens of one image or video. It returns a `[T, P]`
             bool mask or distinct indices, alone or in a pair with new features. It can also ask
-            for `keep`, `text`, `is_video`, `grid` and `index` by its parameters' names.
+            for `keep`, `text`, `is_video`, `grid`, `index` and `backend` by its parameters' names.
         q: The fraction of the tokens to prune, in [0, 1).
         keep: In place of `q`, the number of tokens to keep of each image or video. One that has
             fewer stays whole.
@@ -75,15 +76,14 @@ def prune_inputs(
             anew. The second is refused for models whose positions have three axes.
         question: The token ids that stand for the text, for CDPruner or a callable. Give one
             sequence for all the prompts, or one for each.
-        use_cache: The setting to pass on to `generate`. With True, the result needs no token of
-            padding, so the prefill can run without an attention mask.
+        use_cache: A setting that the result passes on to `generate`.
         seed: The seed of `"random"`. The default is 0.
         threshold: For `"pixelprune"`, the largest difference in pixel values that counts as none.
             The default is 0.
         relevance_weight, weighting, negate, split, relevance: CDPruner's options. `relevance` has
             one tensor for each image or video.
 
-        A callable gets all the keywords that it accepts, these too, and they then go to it alone.
+        A callable gets every keyword from `seed` on, and any that is not listed here.
 
     Returns:
         Keyword arguments for `model.generate`, padded on the left.
@@ -93,7 +93,6 @@ def prune_inputs(
         pruned = prune_inputs(model, inputs, method="vidcom2", q=0.75, reuse=0.08)
         answer = model.generate(**pruned)[:, pruned.input_ids.shape[1] :]
     """
-    if backend is not _AUTO:
-        options["backend"] = backend
-    settings = Settings.checked(method, q, keep, **options)
-    return settings.prune(settings.encode(model, inputs))
+    pruned = Settings.checked(method, q, keep, backend=backend, **options).run(model, inputs)
+    serve(model)
+    return pruned

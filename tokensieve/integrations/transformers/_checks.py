@@ -9,8 +9,13 @@ from torch import Tensor
 from tokensieve import _validate
 
 
-def ids_and_mask(name: str, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-    """Return the ids, and a mask of those that are not padding."""
+def ids_and_mask(
+    name: str, inputs: Mapping[str, Any], pad_id: Any = None, end_ids: Any = None
+) -> tuple[Tensor, Tensor]:
+    """Return the ids, and a mask of those that are not padding.
+
+    Given no mask, it infers one as `generate` does: from `pad_id`, unless that also ends a text.
+    """
     if not isinstance(inputs, Mapping):
         raise TypeError(f"{name} must be the processor's output, got {type(inputs).__name__}")
     ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
@@ -23,13 +28,42 @@ def ids_and_mask(name: str, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     if not ids.numel():
         raise ValueError(f"input_ids must not be empty, got shape {list(ids.shape)}")
     if mask is None:
-        return ids, torch.ones_like(ids, dtype=torch.bool)
+        ends = [] if end_ids is None else torch.as_tensor(end_ids).flatten().tolist()
+        return ids, ids != (-1 if pad_id is None or int(pad_id) in ends else int(pad_id))
     if _validate.tensor("attention_mask", mask, "[B, L]").shape != ids.shape:
         raise ValueError(
             f"attention_mask must have the shape of input_ids, {list(ids.shape)}, "
             f"got {list(mask.shape)}"
         )
     return ids, mask.bool()
+
+
+def media_in(model: Any, ids: Tensor) -> bool:
+    """Return whether the ids hold a placeholder of an image or a video."""
+    return any((ids == x).any() for x in _placeholders(model))
+
+
+def padding_id(model: Any) -> int:
+    """Return a token for padding that is neither a placeholder nor a word.
+
+    The model never sees it, but it would show when the user decodes the output.
+    """
+    text = model.config.get_text_config()
+    named = [
+        getattr(config, name, None)
+        for name in ("pad_token_id", "eos_token_id")
+        for config in (model.generation_config, model.config, text)
+    ]
+    # Failing those, a vocabulary ends in special tokens or in ids that no token has.
+    last = range(text.vocab_size - 1, text.vocab_size - 4, -1)
+    candidates = [*(x[0] if isinstance(x, list) and x else x for x in named), *last]
+    usable = (x for x in candidates if isinstance(x, int) and x not in _placeholders(model))
+    return next(x for x in usable if 0 <= x < text.vocab_size)
+
+
+def _placeholders(model: Any) -> list[int]:
+    found = (getattr(model.config, f"{x}_token_id", None) for x in ("image", "video"))
+    return [x for x in found if x is not None]
 
 
 def questions(value: Any) -> list[list[int]]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tokensieve import _validate
-from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._prompts import counted
-from tokensieve.integrations.transformers._towers.base import Tower
+from tokensieve.integrations.transformers._encoder.tower import Tower
+from tokensieve.integrations.transformers._families.layout import MediaLayout
+from tokensieve.integrations.transformers._result.assembly import counted
 
 
 @dataclass
@@ -39,6 +39,13 @@ class PromptFormat:
     """Whether the vision tower attends within windows."""
     why_counts_differ: ClassVar[str] = "Was the prompt truncated?"
     why_no_pixelprune: ClassVar[str | None] = None
+
+    @classmethod
+    def inputs_read(cls) -> list[str]:
+        """Return the names of the inputs that describe the prompt and its media."""
+        media = [name for names in cls.encoders.values() for name in names]
+        prompt = "input_ids", "attention_mask", "mm_token_type_ids", "second_per_grid_ts"
+        return [*prompt, "mm_encoder_outputs", *media, *cls.per_token]
 
     def arranged(self, outputs: dict[str, Any]) -> dict[str, Any]:
         """Give the encoders' outputs one row for each placeholder of their modality, in order."""

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tokensieve.integrations.transformers._families.base import PromptFormat, square, widened
-from tokensieve.integrations.transformers._layout import MediaLayout
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 
 
 class Gemma(PromptFormat):

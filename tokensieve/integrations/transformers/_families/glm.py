@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from tokensieve.integrations.transformers._families.base import runs
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 from tokensieve.integrations.transformers._families.qwen import Qwen
-from tokensieve.integrations.transformers._layout import MediaLayout
 
 
 class Glm(Qwen):

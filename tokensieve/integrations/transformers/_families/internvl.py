@@ -9,34 +9,13 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
+from tokensieve.integrations.transformers._encoder import tower_kinds
+from tokensieve.integrations.transformers._encoder.tower import Tower
 from tokensieve.integrations.transformers._families.base import PromptFormat, runs, square
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 from tokensieve.integrations.transformers._families.llava import FEATURE_OPTIONS
-from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._towers import kinds
-from tokensieve.integrations.transformers._towers.base import Tower
 
 _NEWLINE, _FRAME, _ZERO, _COLON, _SPACE = 198, 4369, 15, 25, 220  # In Qwen's vocabulary.
-
-
-class _Caption(NamedTuple):
-    """The tokens of a video's captions, on either side of the frame's number."""
-
-    before: list[int]
-    """The newline and the word."""
-    one: int
-    """The number of the first frame."""
-    after: list[int]
-
-    def fits(self, tokens: list[int], number: int) -> bool:
-        digits = tokens[len(self.before) : -len(self.after)]
-        if tokens != [*self.before, *digits, *self.after]:
-            return False
-        if self == _QWEN:
-            return digits == [_ZERO + int(digit) for digit in str(number)]
-        return 1 <= len(digits) <= len(str(number)) and digits != [self.one]
-
-
-_QWEN = _Caption([_NEWLINE, _FRAME], _ZERO + 1, [_COLON, _SPACE])
 
 
 class _Span(NamedTuple):
@@ -63,7 +42,7 @@ class InternVL(PromptFormat):
         ]
 
     def tower_kind(self) -> type[Tower]:
-        return kinds.InternViT
+        return tower_kinds.InternViT
 
     def in_vision(self) -> Tensor:
         mask = self.is_any("image")
@@ -85,7 +64,7 @@ class InternVL(PromptFormat):
         for row, (tokens, mask) in enumerate(
             zip(self.ids.tolist(), self.is_any("image"), strict=True)
         ):
-            found, caption = list[_Span](), None
+            found = list[_Span]()
             for start, stop in runs(mask):
                 tiles, rest = divmod(stop - start, size)
                 if rest:
@@ -97,28 +76,18 @@ class InternVL(PromptFormat):
                     last = found[-1]
                     between = tokens[last.stop : start - 1]
                     if not last.is_video:
-                        caption = self._caption(tokens[: last.start], between)
                         last = last._replace(start=last.start - len(between) + 1)
-                    if caption is not None and caption.fits(between, last.frames + 1):
+                    if self._is_caption(between, last.frames + 1):
                         found[-1] = _Span(row, last.start, stop + 1, last.frames + 1, True)
                         continue
                 found.append(_Span(row, start - 1, stop + 1, tiles, False))
             yield from found
 
-    def _caption(self, before_first: list[int], second: list[int]) -> _Caption | None:
-        """Return the form of the captions, given the text before what may be two frames.
+    def _is_caption(self, tokens: list[int], number: int) -> bool:
+        """Return whether these tokens are a new line and the caption of the frame of this number.
 
-        In a vocabulary that we do not know, the second caption must be the first one again, on a
-        new line and with another number.
+        In another vocabulary than Qwen's, "Frame2: " cannot be told from "Image2: ".
         """
-        text = self.core.config.text_config
-        if text.model_type.startswith("qwen") and text.vocab_size > _FRAME:
-            return _QWEN
-        first = before_first[1 - len(second) :]
-        if len(first) < 3 or len(first) != len(second) - 1:
-            return None
-        # The word's first token may differ too, since it merges with a space before it.
-        changed = [at for at in range(1, len(first)) if first[at] != second[at + 1]]
-        if changed not in ([len(first) - 3], [len(first) - 2]):
-            return None
-        return _Caption(second[: changed[0] + 1], first[changed[0]], second[changed[0] + 2 :])
+        digits = [_ZERO + int(digit) for digit in str(number)]
+        is_qwen = self.core.config.text_config.model_type.startswith("qwen")
+        return is_qwen and tokens == [_NEWLINE, _FRAME, *digits, _COLON, _SPACE]

@@ -11,15 +11,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from tokensieve.integrations.transformers._encoder import tower_kinds
+from tokensieve.integrations.transformers._encoder.tower import Tower
 from tokensieve.integrations.transformers._families.base import PromptFormat, square
-from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._towers import kinds
-from tokensieve.integrations.transformers._towers.base import Tower
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 
 FEATURE_OPTIONS = ("vision_feature_layer", "vision_feature_select_strategy")
 _IMAGE = ("pixel_values", "image_sizes", *FEATURE_OPTIONS)
 _VIDEO = ("pixel_values_videos", *FEATURE_OPTIONS)
-_TOWERS = {"clip_vision_model": kinds.Clip, "siglip_vision_model": kinds.Siglip}
+_TOWERS = {"clip_vision_model": tower_kinds.Clip, "siglip_vision_model": tower_kinds.Siglip}
 
 
 class Llava(PromptFormat):

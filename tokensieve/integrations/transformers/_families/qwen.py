@@ -4,10 +4,10 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from tokensieve.integrations.transformers._encoder import tower_kinds
+from tokensieve.integrations.transformers._encoder.tower import Tower
 from tokensieve.integrations.transformers._families.base import PromptFormat, last_match
-from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._towers import kinds
-from tokensieve.integrations.transformers._towers.base import Tower
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 
 _OPENING_ANGLE, _CLOSING_ANGLE = 27, 29  # These are "<" and ">" in every Qwen's vocabulary.
 _MOST_TIMESTAMP_TOKENS = len("<99999.9 seconds>")
@@ -31,7 +31,7 @@ class Qwen(PromptFormat):
         ]
 
     def tower_kind(self) -> type[Tower]:
-        return kinds.QwenViT
+        return tower_kinds.QwenViT
 
     def in_vision(self) -> Tensor:
         return self.is_any("image", "video", "vision_start", "vision_end")
@@ -56,7 +56,7 @@ class Windowed(Qwen):
     has_windows = True
 
     def tower_kind(self) -> type[Tower]:
-        return kinds.WindowedQwenViT
+        return tower_kinds.WindowedQwenViT
 
 
 class Timestamped(Qwen):

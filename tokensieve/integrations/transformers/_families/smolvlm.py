@@ -13,10 +13,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from tokensieve.integrations.transformers._encoder import tower_kinds
+from tokensieve.integrations.transformers._encoder.tower import Tower
 from tokensieve.integrations.transformers._families.base import PromptFormat, last_match, square
-from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._towers import kinds
-from tokensieve.integrations.transformers._towers.base import Tower
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 
 # Every SmolVLM2 has the same vocabulary. In it, these are "\nFrame from ", and a video's
 # introduction after its first word: " are provided the following series of".
@@ -53,7 +53,7 @@ class SmolVLM(PromptFormat):
         return found
 
     def tower_kind(self) -> type[Tower]:
-        return kinds.Siglip
+        return tower_kinds.Siglip
 
     def in_vision(self) -> Tensor:
         mask, tokens = torch.zeros_like(self.ids, dtype=torch.bool), self.ids.tolist()

@@ -1,7 +1,7 @@
-"""The methods that choose which tokens of each image or video stay.
+"""The third step of a request, which chooses the tokens of each image or video that stay.
 
-`base` applies a budget to any method. `built_in` and `by_frame` hold the library's methods, and
-`own` calls the user's.
+`item` has what a method is given, and `base` applies a `budget` to any method. `built_in` and
+`by_frame` hold the library's methods, and `own` calls the user's.
 """
 
 from tokensieve.integrations.transformers._methods import built_in, by_frame

@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import pad
 
 from tokensieve._ops import Backend
-from tokensieve.integrations.transformers._items import Choice, Item
 from tokensieve.integrations.transformers._methods.budget import Budget
+from tokensieve.integrations.transformers._methods.item import Choice, Item
 
 Task = tuple[Item, Budget]
 

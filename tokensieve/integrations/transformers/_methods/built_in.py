@@ -7,8 +7,8 @@ from types import ModuleType
 import torch
 
 from tokensieve import _validate, evs, vidcom2
-from tokensieve.integrations.transformers._items import Choice, Item
 from tokensieve.integrations.transformers._methods.base import Method, Task
+from tokensieve.integrations.transformers._methods.item import Choice, Item
 
 
 class _WholeVideo(Method):
@@ -41,7 +41,7 @@ class Evs(_WholeVideo):
     why_least = "EVS keeps all of the first frame"
 
     def applies_to(self, item: Item) -> bool:
-        return item.is_video and len(item.places) > 1
+        return item.has_later_frames
 
     def least(self, item: Item) -> int:
         return item.places.shape[1]

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from tokensieve import _validate, cdpruner, divprune
-from tokensieve.integrations.transformers._features import follows, joined
-from tokensieve.integrations.transformers._items import Choice, Item
+from tokensieve.integrations.transformers._encoder.feature_rows import follows, joined
 from tokensieve.integrations.transformers._methods.base import Method, Task
 from tokensieve.integrations.transformers._methods.budget import Budget
+from tokensieve.integrations.transformers._methods.item import Choice, Item
 from tokensieve.integrations.transformers._transfers import to_device
 
 

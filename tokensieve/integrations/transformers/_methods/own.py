@@ -4,26 +4,17 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from inspect import Parameter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokensieve.integrations.transformers._items import Choice, Item
 from tokensieve.integrations.transformers._methods.base import Method, Task
+from tokensieve.integrations.transformers._methods.item import Choice, Item
 from tokensieve.integrations.transformers._transfers import to_device, to_host
 
+_FACTS = ("text", "is_video", "grid", "index", "backend")
 _INDEX_DTYPES = (torch.int64, torch.int32)
-
-
-def accepts(function: Callable[..., Any], name: str) -> bool:
-    """Return whether a method takes a keyword, by name or through `**kwargs`."""
-    try:
-        _signature(function).bind_partial(None, **{name: None})
-    except TypeError:
-        return False
-    return True
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -39,12 +30,8 @@ class Own(Method):
 
     def __post_init__(self) -> None:
         signature = _signature(self.function)
-        named = dict(list(signature.parameters.items())[1:])  # The first takes the tokens.
-        # A parameter that has a default may mean something else, so it is left alone.
-        required = [name for name, x in named.items() if x.default is Parameter.empty]
-        wanted: list[str] = [name for name in ("text", "is_video") if name in named]
-        wanted += [name for name in ("grid", "index", "backend") if name in required]
-        self.wanted = [name for name in wanted if name not in self.options]
+        named = list(signature.parameters)[1:]  # The first takes the tokens.
+        self.wanted = [name for name in _FACTS if name in named and name not in self.options]
         try:
             keywords = [*self.wanted, *self.options, *(["keep"] if self.has_budget else [])]
             signature.bind(None, **dict.fromkeys(keywords))
@@ -68,16 +55,19 @@ class Own(Method):
         return list(map(_choice, items, counts, picks, (features for _, features in results)))
 
     def _call(self, item: Item, count: int | None) -> tuple[Tensor, Any]:
-        facts = {
-            "text": item.text,
-            "is_video": item.is_video,
-            "grid": item.grid,
-            "index": item.number,
-            "backend": self.backend,
-        }
+        # A copy keeps the encoder's output safe. Outside inference mode, it also counts writes.
+        with torch.inference_mode(False):
+            tokens, text = item.tokens.detach().clone(), item.text.detach().clone()
+        values = text, item.is_video, item.grid, item.number, self.backend
+        facts = dict(zip(_FACTS, values, strict=True))
         given = {name: facts[name] for name in self.wanted}
         given |= {} if count is None else {"keep": count}
-        result = self.function(item.tokens, **given, **self.options)
+        result = self.function(tokens, **given, **self.options)
+        if tokens._version or text._version:
+            raise ValueError(
+                "method must not write to its tokens or its text. To change the features, return "
+                "them in a pair with the mask or the indices"
+            )
         picked, features = (
             result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         )

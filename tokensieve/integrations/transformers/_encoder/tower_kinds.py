@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._towers.base import Tower
+from tokensieve.integrations.transformers._encoder.tower import Tower
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 
 
 class Siglip(Tower):

@@ -12,10 +12,10 @@ from torch.nn.functional import max_pool2d
 
 from tokensieve import patch_reuse, pixelprune
 from tokensieve._ops import Backend
-from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._towers._blocks import Spreading, Subset, Video
-from tokensieve.integrations.transformers._towers._twins import twin, twin_inside
-from tokensieve.integrations.transformers._towers.base import Tower
+from tokensieve.integrations.transformers._encoder.blocks import Spreading, Subset, Video
+from tokensieve.integrations.transformers._encoder.tower import Tower
+from tokensieve.integrations.transformers._encoder.twins import twin, twin_inside
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 from tokensieve.integrations.transformers._transfers import to_host
 
 # Normalised pixel values span at most about this much, so a larger threshold skips everything.

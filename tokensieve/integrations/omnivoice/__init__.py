@@ -2,27 +2,23 @@
 
 OmniVoice's own loop scores and reveals tokens for one request at a time, in many small PyTorch ops.
 `enable_fused_step` replaces that loop in one model with a loop around `tokensieve.unmask.step`.
+It is in `_loop`, and `_graphs` captures it. The parity checks run both without OmniVoice.
 """
 
 import dataclasses
 import importlib.metadata
 import inspect
+import weakref
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from tokensieve import _validate, unmask
 from tokensieve._ops import Backend
-from tokensieve.integrations import _speech
-from tokensieve.integrations._graphs import Graphs, require_capturable
-from tokensieve.integrations._modules import unwrapped
-
-try:
-    from omnivoice import OmniVoice, OmniVoiceGenerationConfig
-except ImportError as error:
-    raise ImportError(
-        f'the fused step needs OmniVoice: pip install ".[omnivoice]" ({error})'
-    ) from error
+from tokensieve.integrations._modules import StandIn, unwrapped
+from tokensieve.integrations.omnivoice import _loop
+from tokensieve.integrations.omnivoice._graphs import Graphs, require_capturable
 
 __all__ = ["disable_fused_step", "enable_fused_step"]
 
@@ -60,24 +56,26 @@ def enable_fused_step(
         >>> enable_fused_step(model)  # doctest: +SKIP
         >>> audio = model.generate(text=["Hello.", "How are you?"])  # doctest: +SKIP
     """
+    from omnivoice import OmniVoice
+
     model = unwrapped("model", model)
     if not isinstance(model, OmniVoice):
         raise TypeError(f"model must be an OmniVoice, got {type(model).__name__}")
     _validate.backend_name(backend)
     _require_known_loop(type(model))
-    _require_no_override(model)
+    _require_no_override(model, OmniVoice.__module__)
     graphs = Graphs() if _validate.flag("cuda_graph", cuda_graph) else None
     if graphs is not None:
         _require_padding_is_hidden(model)
         require_capturable(model)
     disable_fused_step(model)
-    vars(model)[_LOOP] = _Loop(model, backend, vars(model).get(_LOOP), graphs)
+    vars(model)[_LOOP] = StandIn(model, partial(_decode, backend, graphs), vars(model).get(_LOOP))
 
 
 def disable_fused_step(model: nn.Module) -> None:
     """Undo `enable_fused_step`. This does nothing to a model that does not have the fused step."""
     attributes = vars(unwrapped("model", model))
-    if isinstance(attributes.get(_LOOP), _Loop):
+    if isinstance(attributes.get(_LOOP), StandIn):
         replaced = attributes.pop(_LOOP).replaced
         if replaced is not None:
             attributes[_LOOP] = replaced
@@ -85,6 +83,8 @@ def disable_fused_step(model: nn.Module) -> None:
 
 def _require_known_loop(kind: Any) -> None:
     """Our loop stands in for two methods, so whatever else they do would be lost in silence."""
+    from omnivoice import OmniVoiceGenerationConfig
+
     unknown = f"the decoding loop of OmniVoice {importlib.metadata.version('omnivoice')}"
     for name, expected in _PARAMETERS.items():
         method = getattr(kind, name, None)
@@ -97,11 +97,11 @@ def _require_known_loop(kind: Any) -> None:
                 raise RuntimeError(f"{unknown} is not that of 0.2.1: it reads {setting.name}")
 
 
-def _require_no_override(model: nn.Module) -> None:
+def _require_no_override(model: nn.Module, home: str) -> None:
     """Refuse a subclass or a patch that we would bypass. An instance's own loop is set aside."""
     kind = type(model)
     for name, method in ((_LOOP, getattr(kind, _LOOP)), (_PREDICT, getattr(model, _PREDICT))):
-        if getattr(method, "__globals__", {}).get("__name__") != OmniVoice.__module__:
+        if getattr(method, "__globals__", {}).get("__name__") != home:
             raise TypeError(
                 f"this {kind.__name__} overrides {name}, which the fused step would bypass"
             )
@@ -114,35 +114,29 @@ def _require_padding_is_hidden(model: Any) -> None:
         raise ValueError(f"cuda_graph=True needs attn_implementation='sdpa', got {attention!r}")
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class _Loop:
-    """An object and not a closure, so that a copy of the model decodes with its own weights."""
-
-    model: Any
-    backend: Backend
-    replaced: Any
-    graphs: Graphs | None = None
-
-    def __call__(self, task: Any, gen_config: Any) -> list[Tensor]:
-        model, config, lengths = self.model, gen_config, task.target_lens
-        codebooks, mask_id = model.config.num_audio_codebook, model.config.audio_mask_id
-        schedules = [
-            unmask.build_reveal_schedule(length, codebooks, config.num_step, config.t_shift)
-            for length in lengths
-        ]
-        requests = task.texts, lengths, task.ref_texts, task.ref_audio_tokens, task.langs
-        prompts = [
-            model._prepare_inference_inputs(*request, config.denoise)
-            for request in zip(*requests, task.instructs, strict=True)
-        ]
-        settings = _speech.Settings(
-            mask_id=mask_id,
-            guidance_scale=config.guidance_scale,
-            class_temperature=max(config.class_temperature, 0),
-            layer_penalty_factor=config.layer_penalty_factor,
-            position_temperature=max(config.position_temperature, 0),
-            backend=self.backend,
-        )
-        if self.graphs is not None:
-            _require_padding_is_hidden(model)
-        return _speech.decode(model, prompts, lengths, schedules, settings, self.graphs)
+def _decode(
+    backend: Backend, graphs: Graphs | None, model: Any, task: Any, gen_config: Any
+) -> list[Tensor]:
+    config, lengths = gen_config, task.target_lens
+    codebooks, mask_id = model.config.num_audio_codebook, model.config.audio_mask_id
+    schedules = [
+        unmask.build_reveal_schedule(length, codebooks, config.num_step, config.t_shift)
+        for length in lengths
+    ]
+    requests = task.texts, lengths, task.ref_texts, task.ref_audio_tokens, task.langs
+    prompts = [
+        model._prepare_inference_inputs(*request, config.denoise)
+        for request in zip(*requests, task.instructs, strict=True)
+    ]
+    settings = _loop.Settings(
+        mask_id=mask_id,
+        guidance_scale=config.guidance_scale,
+        class_temperature=max(config.class_temperature, 0),
+        layer_penalty_factor=config.layer_penalty_factor,
+        position_temperature=max(config.position_temperature, 0),
+        backend=backend,
+    )
+    if graphs is not None:
+        _require_padding_is_hidden(model)
+    # A graph keeps its work, which must not keep the model alive.
+    return _loop.decode(weakref.proxy(model), prompts, lengths, schedules, settings, graphs)

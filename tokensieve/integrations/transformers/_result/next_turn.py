@@ -6,59 +6,48 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokensieve.integrations.transformers import _checks, _resuming
-from tokensieve.integrations.transformers._core import core_of
-
-CACHES = ("cache", "past_key_values")  # The second is the older name.
+from tokensieve.integrations.transformers import _checks
+from tokensieve.integrations.transformers._generation.pruned_cache import CACHES, Record, length_of
 
 
 class Turn(NamedTuple):
+    record: Record
+    """The whole conversation."""
     tokens: dict[str, Tensor]
     """The inputs that have an entry for each token."""
-    added: Tensor
-    """A `[B, n]` mask over the answer and the new text as they came, false for padding."""
     cache: dict[str, Any]
     """The cache under its name. It is empty if the model must read the whole conversation."""
 
 
-def next_turn(
-    model: Any, prompt: Mapping[str, Any], output: Any, new: Mapping[str, Any] | Tensor
+def after(
+    model: Any,
+    prompt: Record,
+    embeds: Tensor | None,
+    output: Any,
+    new: Mapping[str, Any] | Tensor,
 ) -> Turn:
-    ids, positions = prompt["input_ids"], prompt["position_ids"]
+    """`embeds` are the prompt's `inputs_embeds`, if it has any."""
+    ids = prompt.tokens["input_ids"]
     answer = _answer(ids, output)
     new_ids, new_mask = (x.to(ids.device) for x in _new_text(model, new, len(ids)))
     more_ids = torch.cat([answer, new_ids], 1)
     added = torch.cat([_spoken(model, answer), new_mask], 1)
-    more = {
-        "input_ids": more_ids,
-        "attention_mask": added,
-        "position_ids": positions[..., -1:] + added.cumsum(1),
-    }
-    if "token_type_ids" in prompt:
-        more["token_type_ids"] = torch.zeros_like(more_ids)
-    if "inputs_embeds" in prompt:
-        more["inputs_embeds"] = model.get_input_embeddings()(more_ids)
+    record = prompt.followed_by(more_ids, added)
 
     seen = ids.shape[1] + answer.shape[1] - 1  # The model has not read its own last token.
     cache = _usable_cache(model, output, seen, has_gaps=not added.all())
     # Padding moves as far left as the cache lets it, so that each row ends in a token.
-    attended = torch.cat([prompt["attention_mask"].bool(), added], 1)
+    attended = record.tokens["attention_mask"].bool().clone()
     attended[:, : seen if cache else 0] = False
+    rows = torch.arange(len(ids), device=ids.device)[:, None]
     order = attended.argsort(dim=1, stable=True)
-    rows, tokens = torch.arange(len(ids), device=ids.device)[:, None], {}
-    for name, values in more.items():
-        dim = -2 if name == "inputs_embeds" else -1
-        whole = torch.cat([prompt[name], values.to(prompt[name])], dim)
-        tokens[name] = whole[rows, order] if dim == -2 else whole[..., rows, order]
+    tokens = {name: x[..., rows, order] for name, x in record.tokens.items()}
+    if embeds is not None:
+        more = model.get_input_embeddings()(more_ids).to(embeds)
+        tokens["inputs_embeds"] = torch.cat([embeds, more], 1)[rows, order]
     window = _checks.sliding_window(model)
     _checks.within_window(window, tokens["position_ids"], tokens["attention_mask"])
-    for value in cache.values():
-        _resuming.prepare(core_of(model), value, *attended.shape)
-    return Turn(tokens, added, cache)
-
-
-def length_of(cache: Any) -> int:
-    return 0 if cache is None else int(cache.get_seq_length())
+    return Turn(record, tokens, cache)
 
 
 def _answer(ids: Tensor, output: Any) -> Tensor:
@@ -78,12 +67,11 @@ def _new_text(model: Any, new: Mapping[str, Any] | Tensor, prompts: int) -> tupl
     ids, mask = _checks.ids_and_mask("new", {"input_ids": new} if isinstance(new, Tensor) else new)
     if len(ids) != prompts:
         raise ValueError(f"new must have a row for each of the {prompts} prompts, got {len(ids)}")
-    for modality in ("image", "video"):
-        if (ids == getattr(model.config, f"{modality}_token_id", -1)).any():
-            raise ValueError(
-                f"new must be only the text that follows the answer, got {modality} tokens. "
-                "To add media, give the whole conversation to prune_inputs"
-            )
+    if _checks.media_in(model, ids):
+        raise ValueError(
+            "new must be only the text that follows the answer, got image or video tokens. "
+            "To add media, give the whole conversation to prune_inputs"
+        )
     return ids, mask
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from tokensieve import _validate
-from tokensieve.integrations.transformers._inputs import Medium, PrunedInputs
-from tokensieve.integrations.transformers._layout import MediaLayout
+from tokensieve.integrations.transformers._families.layout import MediaLayout
+from tokensieve.integrations.transformers._result.pruned_inputs import Medium, PrunedInputs
 
 if TYPE_CHECKING:
     from PIL.Image import Image

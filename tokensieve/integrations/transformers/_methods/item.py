@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokensieve.integrations.transformers._layout import MediaLayout
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 
 
 class Item(NamedTuple):
@@ -34,6 +34,10 @@ class Item(NamedTuple):
     @property
     def is_video(self) -> bool:
         return self.layout.is_video
+
+    @property
+    def has_later_frames(self) -> bool:
+        return self.is_video and len(self.places) > 1
 
     @property
     def grid(self) -> tuple[int, int, int] | None:

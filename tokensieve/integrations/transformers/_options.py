@@ -1,19 +1,22 @@
 """The options of `prune_inputs`, checked before the vision encoder has run."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokensieve import _pixels, _validate
-from tokensieve.integrations.transformers import _checks, _encoding, _methods, _models
-from tokensieve.integrations.transformers._inputs import PrunedInputs
-from tokensieve.integrations.transformers._items import Choice, Chooser, Item
+from tokensieve.integrations.transformers import _checks, _methods
+from tokensieve.integrations.transformers._encoder import run as encoder_run
+from tokensieve.integrations.transformers._encoder.skipping import Skipping
+from tokensieve.integrations.transformers._families import registry
 from tokensieve.integrations.transformers._methods import own
 from tokensieve.integrations.transformers._methods.base import Method, within_budget
 from tokensieve.integrations.transformers._methods.budget import Budget
-from tokensieve.integrations.transformers._prompts import EncoderRun, Prompts
-from tokensieve.integrations.transformers._towers.skipping import Skipping
+from tokensieve.integrations.transformers._methods.item import Choice, Chooser, Item
+from tokensieve.integrations.transformers._result.assembly import EncoderRun, Prompts
+from tokensieve.integrations.transformers._result.pruned_inputs import PrunedInputs
 
 # The options that are not a method's own, with their defaults.
 _SHARED = {
@@ -23,7 +26,25 @@ _SHARED = {
     "positions": "kept",
     "question": None,
     "use_cache": None,
+    "backend": "auto",
 }
+
+
+class _Need(NamedTuple):
+    is_met: Callable[[Item], bool]
+    why: str
+
+
+_FRAMES = _Need(
+    lambda item: item.has_later_frames,
+    "it compares the frames of a video, and this request has no video of several frames. "
+    "For images, try method='vidcom2' or method='cdpruner'",
+)
+_IMAGES = _Need(
+    lambda item: not item.is_video,
+    "it works on images, and this request has only video. For video, try reuse=0.08",
+)
+_NEEDS = {"reuse": _FRAMES, "evs": _FRAMES, "pixelprune": _IMAGES}
 
 
 @dataclass(frozen=True)
@@ -33,6 +54,8 @@ class Settings:
     compact: bool
     questions: list[list[int]] | None
     use_cache: bool | None
+    unwarned: set[str]
+    """The options that serve only one kind of media, and have not yet had a request without it."""
 
     @classmethod
     def checked(
@@ -43,15 +66,10 @@ class Settings:
         keep: int | None = None,
         **options: Any,
     ) -> "Settings":
-        """Take the keywords of `prune_inputs`, with `backend` only if the caller named it."""
-        backend = options.get("backend", "auto")
+        """Take the keywords of `prune_inputs`."""
+        shared = {name: options.pop(name, default) for name, default in _SHARED.items()}
+        backend = shared["backend"]
         _validate.backend_name(backend)
-        # A method of the user's own has the first claim to a keyword.
-        shared = _SHARED | {
-            name: options.pop(name)
-            for name in (*_SHARED, "backend")
-            if name in options and not (callable(method) and own.accepts(method, name))
-        }
         keep_last = _validate.flag("keep_last", shared["keep_last"])
         reuse, use_cache = shared["reuse"], shared["use_cache"]
         reuse = None if reuse is None else _pixels.checked_threshold(reuse, "reuse")
@@ -84,11 +102,12 @@ class Settings:
                 raise TypeError("reuse_tolerance needs reuse, such as reuse=0.08")
             tolerance = _pixels.checked_tolerance(tolerance, "reuse_tolerance")
             skipping = skipping._replace(reuse_tolerance=tolerance)
-        return cls(choose, skipping, shared["positions"] == "compact", questions, use_cache)
+        named = {name for name in _NEEDS if name == method or shared.get(name) is not None}
+        return cls(choose, skipping, shared["positions"] == "compact", questions, use_cache, named)
 
     def require_fit(self, model: Any) -> None:
         """Refuse a model that cannot be pruned with these settings."""
-        family, name = _models.family_of(model), model.config.model_type
+        family, name = registry.family_of(model), model.config.model_type
         if self.compact and family.position_axes > 1:
             raise ValueError(
                 f"positions must be 'kept' for {name}, got 'compact'. Its positions have three "
@@ -106,24 +125,32 @@ class Settings:
         transformers attends to each of an encoder's windows in a call of its own, and we attend to
         all in one. That gain is not one of skipping, so every timed request gets it.
         """
-        always_runs = _models.family_of(model).has_windows
+        always_runs = registry.family_of(model).has_windows
         return replace(self, skipping=self.skipping._replace(always_runs=always_runs))
+
+    def run(self, model: Any, inputs: Mapping[str, Any]) -> PrunedInputs:
+        """Prune a user's request, and say once if an option can skip nothing in it."""
+        prompts = self.encode(model, inputs)
+        for name in sorted(self.unwarned):
+            if prompts.items and not any(map(_NEEDS[name].is_met, prompts.items)):
+                self.unwarned.discard(name)
+                warnings.warn(f"{name} skipped nothing: {_NEEDS[name].why}", stacklevel=4)
+        return self.prune(prompts)
 
     def encode(
         self, model: Any, inputs: Mapping[str, Any], run: EncoderRun | None = None
     ) -> Prompts:
         """Run the vision encoder, or take an earlier run that had the same media and `skipping`."""
         self.require_fit(model)
-        return _encoding.encode(model, inputs, self.skipping, self.questions, run)
+        return encoder_run.encode(model, inputs, self.skipping, self.questions, run)
 
     def prune(self, prompts: Prompts) -> PrunedInputs:
         choices = self.choose(prompts.items)
-        return prompts.keep(
-            prompts.kept_by(choices),
-            features=[choice.features for choice in choices],
-            compact=self.compact,
-            use_cache=self.use_cache,
-        )
+        features = [choice.features for choice in choices]
+        pruned = prompts.keep(prompts.kept_by(choices), features=features, compact=self.compact)
+        if self.use_cache is not None:
+            pruned["use_cache"] = self.use_cache
+        return pruned
 
 
 def _built_in(name: object, backend: Any, options: Mapping[str, Any]) -> Method:
@@ -131,7 +158,7 @@ def _built_in(name: object, backend: Any, options: Mapping[str, Any]) -> Method:
         names = ", ".join(map(repr, _methods.NAMES))
         raise ValueError(f"method must be None, {names} or a callable, got {name!r}")
     kind = _methods.BUDGETED[name]
-    _require_known(name, options, [field.name for field in fields(kind)[1:]])
+    _require_known(name, options, [each.name for each in fields(kind)[1:]])
     return kind(backend, **options)
 
 

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokensieve.integrations.transformers import _checks, _models
-from tokensieve.integrations.transformers._chat import CACHES
-from tokensieve.integrations.transformers._core import core_of
+from tokensieve.integrations.transformers import _checks
+from tokensieve.integrations.transformers._encoder.feature_rows import Features
+from tokensieve.integrations.transformers._encoder.skipping import Skipping, SkippingCall
+from tokensieve.integrations.transformers._families import registry
 from tokensieve.integrations.transformers._families.base import PromptFormat
-from tokensieve.integrations.transformers._features import Features
-from tokensieve.integrations.transformers._inputs import FEATURES
-from tokensieve.integrations.transformers._items import Item
-from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._prompts import Encoded, EncoderRun, Prompts
-from tokensieve.integrations.transformers._towers.skipping import Skipping, SkippingCall
+from tokensieve.integrations.transformers._families.layout import MediaLayout
+from tokensieve.integrations.transformers._families.parts import core_of
+from tokensieve.integrations.transformers._generation.pruned_cache import CACHES
+from tokensieve.integrations.transformers._methods.item import Item
+from tokensieve.integrations.transformers._result.assembly import Encoded, EncoderRun, Prompts
+from tokensieve.integrations.transformers._result.pruned_inputs import FEATURES
 from tokensieve.integrations.transformers._transfers import on_host, to_device, to_host
 
-_READ = ("input_ids", "attention_mask", "mm_token_type_ids", FEATURES, "second_per_grid_ts")
 # These describe the prompt as it stands, and we cannot rewrite them.
 _REFUSED = ("position_ids", "inputs_embeds", "image_hidden_states", *CACHES)
 _NO_SKIPPING = Skipping()
@@ -37,10 +37,10 @@ def encode(
     `questions` has the token ids that stand for the text: one list for all the prompts, or one for
     each. `run` is from an earlier call on the same media, and saves running the encoder again.
     """
-    kind, core = _models.family_of(model), core_of(model)
-    ids, attended = _checks.ids_and_mask("inputs", inputs)
-    media = [name for names in kind.encoders.values() for name in names]
-    others = _others(inputs, [*_READ, *media, *kind.per_token])
+    kind, core = registry.family_of(model), core_of(model)
+    special = model.generation_config.pad_token_id, model.generation_config.eos_token_id
+    ids, attended = _checks.ids_and_mask("inputs", inputs, *special)
+    others = _others(inputs, kind.inputs_read())
     device = _device_of(model, ids)
     given = [name for name in (*kind.sizes, *kind.per_token) if inputs.get(name) is not None]
     ids, attended, *values = to_host([ids, attended, *(torch.as_tensor(inputs[x]) for x in given)])
@@ -62,7 +62,7 @@ def encode(
         pad_id=_pad_id(model, ids, attended),
         window=_checks.sliding_window(model),
         device=device,
-        embed=None if _models.takes_features(core, kind) else model.get_input_embeddings(),
+        embed=None if registry.takes_features(core, kind) else model.get_input_embeddings(),
         others=others,
     )
 
@@ -200,22 +200,6 @@ def _device_of(module: Any, tensor: Tensor) -> torch.device:
 
 
 def _pad_id(model: Any, ids: Tensor, attended: Tensor) -> int:
-    """Return a token for padding that is neither a placeholder nor a word.
-
-    The model never sees it, but it would show when the user decodes the output.
-    """
+    """Return the processor's own token of padding, if it used one."""
     edges = ids[:, [0, -1]][~attended[:, [0, -1]]]
-    if len(edges):  # This is the processor's own padding.
-        return int(edges[0])
-    text = model.config.get_text_config()
-    named = [
-        getattr(config, name, None)
-        for name in ("pad_token_id", "eos_token_id")
-        for config in (model.generation_config, model.config, text)
-    ]
-    # Failing those, a vocabulary ends in special tokens or in ids that no token has.
-    last = range(text.vocab_size - 1, text.vocab_size - 4, -1)
-    candidates = [*(x[0] if isinstance(x, list) and x else x for x in named), *last]
-    placeholders = [getattr(model.config, f"{x}_token_id", None) for x in ("image", "video")]
-    usable = (x for x in candidates if isinstance(x, int) and x not in placeholders)
-    return next(x for x in usable if 0 <= x < text.vocab_size)
+    return int(edges[0]) if len(edges) else _checks.padding_id(model)

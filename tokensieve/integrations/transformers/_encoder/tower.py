@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tokensieve.integrations.transformers._layout import MediaLayout
-from tokensieve.integrations.transformers._towers._blocks import Blocks, Spreading, Subset
-from tokensieve.integrations.transformers._towers._twins import twin, twin_inside
+from tokensieve.integrations.transformers._encoder.blocks import Blocks, Spreading, Subset
+from tokensieve.integrations.transformers._encoder.twins import twin, twin_inside
+from tokensieve.integrations.transformers._families.layout import MediaLayout
 
 
 @dataclass

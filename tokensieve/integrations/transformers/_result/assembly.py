@@ -12,9 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from tokensieve.integrations.transformers import _checks
-from tokensieve.integrations.transformers._features import Features
-from tokensieve.integrations.transformers._inputs import FEATURES, Medium, PrunedInputs
-from tokensieve.integrations.transformers._items import Choice, Item
+from tokensieve.integrations.transformers._encoder.feature_rows import Features
+from tokensieve.integrations.transformers._methods.item import Choice, Item
+from tokensieve.integrations.transformers._result.pruned_inputs import (
+    FEATURES,
+    Medium,
+    PrunedInputs,
+)
 from tokensieve.integrations.transformers._transfers import on_host, to_device, to_host
 
 _Replaced = Sequence[tuple[Item, Tensor]]
@@ -99,19 +103,14 @@ class Prompts:
         *,
         features: Sequence[Tensor | None] = (),
         compact: bool = False,
-        use_cache: bool | None = None,
     ) -> PrunedInputs:
         """Return the model's inputs for the tokens that are true in the `[B, L]` mask `kept`.
 
         Args:
             features: For each item, the `[T, P, D]` values that replace the encoder's, or None.
             compact: Whether the kept tokens are numbered anew, with no gaps.
-            use_cache: The setting that `generate` will have, if it is known.
         """
-        # `generate` discards a mask of all ones. With no cache either, a model then takes each gap
-        # in plain positions for the start of another sequence. One token of padding prevents that.
-        has_gaps = self.positions.ndim == 2 and not compact and not kept.equal(self.attended)
-        stays = self._left_padded(kept, must_pad=has_gaps and not use_cache)
+        stays = self._left_padded(kept)
 
         def moved(values: Tensor, padding: int = 0) -> Tensor:
             result = values.new_full((*values.shape[:-2], *stays.shape), padding)
@@ -128,8 +127,7 @@ class Prompts:
         inputs = PrunedInputs(
             self.others, **{name: to_device(x, self.device) for name, x in tokens.items()}
         )
-        if use_cache is not None:
-            inputs["use_cache"] = use_cache
+        inputs._ids = self.ids
         inputs.kept = to_device(kept, self.device)
         inputs.masks = [to_device(kept[x.row, x.places], self.device) for x in self.items]
         inputs._media = [Medium(item.layout, item.computed) for item in self.items]
@@ -147,12 +145,10 @@ class Prompts:
             inputs[FEATURES] = {name: part.for_model(kept, replaced) for name, part in left.items()}
         return inputs
 
-    def _left_padded(self, kept: Tensor, must_pad: bool) -> Tensor:
+    def _left_padded(self, kept: Tensor) -> Tensor:
         """Return the new attention mask, in which the longest row has the padding that it had."""
         counts = kept.sum(1, keepdim=True)
         width = self.ids.shape[1] - int(self.attended.sum(1).max() - counts.max())
-        if must_pad and counts.min() == width:
-            width += 1
         return torch.arange(width) >= width - counts
 
 

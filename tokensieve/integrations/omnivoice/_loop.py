@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokensieve import unmask
 from tokensieve._ops import Backend
-from tokensieve.integrations._graphs import Graphs
+from tokensieve.integrations.omnivoice._graphs import Graphs
 
 LENGTH_STEP = 64
 

@@ -7,8 +7,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tokensieve.integrations.transformers import _chat
-from tokensieve.integrations.transformers._layout import MediaLayout
+from tokensieve.integrations.transformers._families.layout import MediaLayout
+from tokensieve.integrations.transformers._generation.pruned_cache import (
+    CACHES,
+    Record,
+    attach,
+    length_of,
+)
+from tokensieve.integrations.transformers._result import next_turn
 
 FEATURES = "mm_encoder_outputs"
 
@@ -29,6 +35,8 @@ class PrunedInputs(UserDict[str, Any]):
     masks: Sequence[Tensor] = ()
     """The `[T, P]` mask of the kept tokens of each image and video, in the order of the prompts."""
 
+    _ids: Tensor
+    """The caller's own `input_ids`."""
     _media: Sequence[Medium] = ()
     # A turn that holds a cache remembers its length, to notice when it has been used. It also holds
     # on to the features, for a later turn that cannot use a cache.
@@ -46,11 +54,18 @@ class PrunedInputs(UserDict[str, Any]):
         shares = [x.computed.flatten() for x in self._media if x.computed is not None]
         return float(torch.cat(shares).mean()) if shares else 1.0
 
+    @property
+    def record(self) -> Record:
+        """What the cache of these inputs must remember."""
+        return Record.of(self._ids, self.kept, self.data)
+
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
+        if name == "position_ids" and "_ids" in vars(self):
+            attach(value := value[...], self.record)  # `**` passes on nothing but the entries.
         if name == FEATURES:  # For beams, `generate` repeats their rows in place.
             return {modality: type(output)(**output) for modality, output in value.items()}
-        if name in _chat.CACHES and self._cache_length not in (None, _chat.length_of(value)):
+        if name in CACHES and self._cache_length not in (None, length_of(value)):
             raise ValueError(
                 "these inputs hold a cache that generate has since added to: call extend again"
             )
@@ -92,18 +107,17 @@ class PrunedInputs(UserDict[str, Any]):
             first = model.generate(**pruned, return_dict_in_generate=True)
             second = model.generate(**pruned.extend(model, first, new))
         """
-        turn = _chat.next_turn(model, self.data, output, new)
-        stale = [FEATURES, *_chat.CACHES]
+        turn = next_turn.after(model, self.record, self.data.get("inputs_embeds"), output, new)
+        stale = [FEATURES, *CACHES]
         if self.data.get("cache_implementation") is None:
             stale.append("cache_implementation")
         others = {name: value for name, value in self.data.items() if name not in stale}
         result = PrunedInputs(others | turn.tokens | turn.cache)
         result.masks, result._media = self.masks, self._media
-        if hasattr(self, "kept"):
-            result.kept = torch.cat([self.kept, turn.added.to(self.kept.device)], 1)
+        result._ids, result.kept = turn.record.ids, turn.record.kept
         features = self.data.get(FEATURES, self._cached_features)
         if turn.cache:
-            result._cache_length = _chat.length_of(*turn.cache.values())
+            result._cache_length = length_of(*turn.cache.values())
             result._cached_features = features
             if model.generation_config.cache_implementation or "cache_implementation" in result:
                 result["cache_implementation"] = None  # `generate` refuses one beside a cache.

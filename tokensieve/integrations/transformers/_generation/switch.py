@@ -1,0 +1,192 @@
+"""Stand in for a model's `generate`, to prune its inputs and to go on from pruned caches."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from tokensieve.integrations._modules import StandIn, unwrapped
+from tokensieve.integrations.transformers import _checks
+from tokensieve.integrations.transformers._families import registry
+from tokensieve.integrations.transformers._families.parts import core_of, generator_of
+from tokensieve.integrations.transformers._generation import pruned_cache
+from tokensieve.integrations.transformers._generation.pruned_cache import CACHES, Record, length_of
+from tokensieve.integrations.transformers._generation.whole_prompt import WholePrompt
+from tokensieve.integrations.transformers._options import Settings
+from tokensieve.integrations.transformers._result.pruned_inputs import FEATURES, PrunedInputs
+
+_SETTINGS = "_tokensieve_settings"
+
+
+def enable_pruning(model: nn.Module, /, **options: Any) -> None:
+    """Make `model.generate` prune every prompt that has images or videos.
+
+    `generate` takes the processor's output as usual, and returns the caller's own prompt followed
+    by the answer. So it also works inside a `pipeline` or an evaluation harness. Calling this again
+    replaces the options.
+
+    Args:
+        model: A model that can `generate`, as `AutoModelForImageTextToText` loads it.
+        options: The keywords of `prune_inputs`.
+
+    Example::
+
+        enable_pruning(model, method="vidcom2", q=0.75, reuse=0.08)
+        answer = model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
+    """
+    settings = replace(Settings.checked(**options), use_cache=None)  # Each call has its own.
+    settings.require_fit(model)
+    serve(model)
+    vars(generator_of(model))[_SETTINGS] = settings
+
+
+def disable_pruning(model: nn.Module) -> None:
+    """Undo `enable_pruning`. Caches that hold a pruned prompt can still be used."""
+    vars(generator_of(unwrapped("model", model))).pop(_SETTINGS, None)
+
+
+def serve(model: nn.Module) -> None:
+    """Make the model read pruned prompts and their caches rightly. It changes no other call."""
+    pruned_cache.watch(core_of(model))
+    inner = generator_of(model)
+    if not isinstance(own := vars(inner).get("generate"), StandIn):
+        inner.generate = StandIn(inner, partial(_generate, own), own)
+
+
+@torch.no_grad()
+def _generate(own: Callable[..., Any] | None, model: Any, /, *arguments: Any, **named: Any) -> Any:
+    """`own` is the model's own attribute `generate`, if it had one besides its class's method."""
+    from transformers import GenerationMixin
+
+    plain = own or partial(type(model).generate, model)
+    names = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+    call = _Call(model, dict(zip(names, arguments, strict=False), **named))
+    if (ids := call.given.pop("inputs", None)) is not None:
+        call.given["input_ids"] = ids
+    shown = call.given.get("input_ids")
+    record = None if shown is None else call.rewrite()
+    return plain(*arguments, **named) if record is None else call.run(plain, shown, record)
+
+
+@dataclass
+class _Call:
+    """One call of `generate`, with its arguments by name."""
+
+    model: Any
+    given: dict[str, Any]
+
+    @property
+    def cache(self) -> Any:
+        return pruned_cache.cache_in(self.given)
+
+    def setting(self, name: str) -> Any:
+        """Return a generation setting from where `generate` would take it, or None."""
+        configs = self.given.get("generation_config"), self.model.generation_config
+        found = [self.given.get(name), *(getattr(config, name, None) for config in configs)]
+        return next((value for value in found if value is not None), None)
+
+    def rewrite(self) -> Record | None:
+        """Turn the arguments into those of a pruned prompt, or return None if none is involved."""
+        given, held = self.given, pruned_cache.held_by(self.cache)
+        encoders = registry.family_of(self.model).encoders.values()
+        has_pixels = any(given.get(names[0]) is not None for names in encoders)
+        if (positions := given.get("position_ids")) is not None and not has_pixels:
+            return pruned_cache.attached_to(positions) or self._unlabelled()
+        if held is not None:
+            return self._continued(held)
+        settings = vars(self.model).get(_SETTINGS)
+        if settings is None or not (has_pixels or given.get(FEATURES)):
+            return None
+        if length_of(self.cache):
+            raise ValueError(_NEW_MEDIA)
+        self._require_servable()
+        theirs = {x: given.pop(x) for x in [*given] if x in CACHES or x.startswith("negative_")}
+        pruned: PrunedInputs = settings.run(
+            self.model, given | {"attention_mask": self._attended()}
+        )
+        self.given = dict(pruned) | theirs
+        return pruned.record
+
+    def run(self, plain: Callable[..., Any], shown: Tensor, record: Record) -> Any:
+        """Generate from the rewritten arguments, for a caller who passed the ids `shown`."""
+        self._require_servable()
+        given, cache = self.given, self.cache
+        given["position_ids"] = given["position_ids"][...]  # The record goes no further.
+        if self.setting("use_cache") is False and cache is not None:
+            given["use_cache"] = True  # It would read the whole prompt again beside the cache.
+        elif self.setting("use_cache") is False:
+            self._keep_the_mask()
+        times = max(self.setting("num_beams") or 1, self.setting("num_return_sequences") or 1)
+        if times > 1 and length_of(cache):  # `generate` repeats all its inputs but a cache.
+            cache.reorder_cache(torch.arange(len(shown) * times, device=shown.device) // times)
+
+        prompt, output = WholePrompt(shown, given["input_ids"].shape[1]), None
+        try:
+            is_same = shown.equal(given["input_ids"].to(shown))
+            output = plain(**given | ({} if is_same else prompt.arguments(given, self.setting)))
+        finally:  # A turn that is interrupted has written to the caller's cache too.
+            pruned_cache.attach(cache, record)
+        if isinstance(output, Tensor):
+            return prompt.restored(output)
+        pruned_cache.attach(pruned_cache.cache_in(output), record)
+        output.sequences = prompt.restored(output.sequences)
+        return output
+
+    def _unlabelled(self) -> Record | None:
+        """Copies of the tensors of a `PrunedInputs` no longer tell of the caller's own ids."""
+        given = self.given
+        is_encoded = given.get(FEATURES) or given.get("inputs_embeds") is not None
+        if not is_encoded or length_of(self.cache):
+            return None
+        return Record.of(given["input_ids"], self._attended(), given)
+
+    def _continued(self, held: Record) -> Record:
+        """Go on from a cache. The pixels that the caller passes again are already in it."""
+        ids, family = self.given["input_ids"], registry.family_of(self.model)
+        record = held.continued(ids, self._attended(), self.cache)
+        if _checks.media_in(self.model, record.ids[:, held.ids.shape[1] :]):
+            raise ValueError(_NEW_MEDIA)
+        tokens = record.tokens
+        window = _checks.sliding_window(self.model)
+        _checks.within_window(window, tokens["position_ids"], tokens["attention_mask"])
+        others = {x: value for x, value in self.given.items() if x not in family.inputs_read()}
+        self.given = others | dict(tokens)
+        return record
+
+    def _attended(self) -> Tensor:
+        special = self.setting("pad_token_id"), self.setting("eos_token_id")
+        return _checks.ids_and_mask("inputs", self.given, *special)[1]
+
+    def _require_servable(self) -> None:
+        """These two start again from the ids, and would lose the features and the positions."""
+        if self.setting("cache_implementation") == "paged":
+            raise ValueError("a pruned prompt cannot use cache_implementation='paged'")
+        if self.setting("token_healing"):
+            raise ValueError("a pruned prompt cannot use token_healing")
+
+    def _keep_the_mask(self) -> None:
+        """Add one token of padding, if `generate` would otherwise discard a mask of all ones.
+
+        With no mask and no cache, a model takes each gap in plain positions for the start of
+        another sequence.
+        """
+        given, attended = self.given, self._attended()
+        if given["position_ids"].ndim == 2 and attended.all():
+            for name in given.keys() & {"position_ids", "token_type_ids"}:
+                given[name] = pad(given[name], (1, 0))
+            if given.get("inputs_embeds") is not None:
+                given["inputs_embeds"] = pad(given["inputs_embeds"], (0, 0, 1, 0))
+            filler = _checks.padding_id(self.model)
+            given["input_ids"] = pad(given["input_ids"], (1, 0), value=filler)
+            given["attention_mask"] = pad(attended.long(), (1, 0))
+
+
+_NEW_MEDIA = (
+    "with pruning, generate cannot go on from a cache to new images or videos. Give it the whole "
+    "conversation and no cache"
+)
