@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tokensieve.reference import patch_attention as reference
-from tokensieve.reference._dtypes import no_autocast
+from tokensieve.reference._dtypes import no_autocast, wide
 from tokensieve.reference.patch_attention import Attention
 
 LONGEST_RUN = 32  # A longer run saves little more, and its partial results take more memory.
@@ -34,7 +34,8 @@ def attend(
     bias: Tensor | None,
     scale: float,
 ) -> Attention:
-    if not query.is_cpu:
+    # PyTorch's kernel can turn a NaN or an infinity in the scores into a finite result.
+    if not (query.is_cpu and _has_finite_scores(query, key, bias)):
         tables = query_rows, key_rows, query_bounds, key_bounds
         return reference.attend(query, key, value, *tables, bias, scale)
     query_rows, key_rows = query_rows.clamp(0, len(query) - 1), key_rows.clamp(0, len(key) - 1)
@@ -130,6 +131,13 @@ class _Call:
     def store(self, at: Tensor, found: Attention) -> None:
         for whole, part in zip(self.result, found, strict=True):
             whole.index_copy_(0, at.flatten(), part.to(whole.dtype))
+
+
+def _has_finite_scores(query: Tensor, key: Tensor, bias: Tensor | None) -> bool:
+    """A bias of −inf counts as finite, since it only hides its key."""
+    # A sum is the cheapest way to look, and one that overflows only costs time.
+    total = query.sum(dtype=wide(query)) + key.sum(dtype=wide(key))
+    return bool(total.isfinite()) and (bias is None or bool((bias < torch.inf).all()))
 
 
 def _entries(starts: Tensor, count: int) -> Tensor:

@@ -112,13 +112,20 @@ def _with_a_bias(problem: Problem) -> None:
     problem.bias[:64] = problem.bias[problem.key_bounds[-2] :] = -math.inf
 
 
+def _with_a_huge_bias(problem: Problem) -> None:
+    """A whole tile is all but hidden, so its scores' rounding errors are large."""
+    problem.bias = problem.key_rows.new_zeros(len(problem.key_rows), dtype=torch.float32)
+    problem.bias[:64] = -1e9
+
+
 def _with_large_scores(problem: Problem) -> None:
     problem.query, problem.key, problem.scale = problem.query * 300, problem.key * 300, 1e-4
 
 
 def _with_a_broken_row(problem: Problem) -> None:
-    """Only the first group lists row 0."""
-    problem.key[0] = problem.value[0] = math.nan
+    """Row 0 is a key of the first group only, and the last query of the last."""
+    problem.query[0] = problem.key[0] = problem.value[0] = math.nan
+    problem.query_rows.clamp_(min=1)[-1] = 0
     problem.key_rows.clamp_(min=1)[3] = 0
 
 
@@ -200,8 +207,9 @@ SUITE = Suite(
         _case("a long softmax in float32", [(8, 1500)], 16),
         Case("frames that reuse most rows", _reused_rows),
         _case("a bias that hides keys", [(9, 100), (4, 7), (3, 5)], 24, change=_with_a_bias),
+        _case("a bias of −10⁹", [(4, 70)], 64, torch.float16, _with_a_huge_bias),
         _case("scores beyond float16's range", [(9, 40)], 64, torch.float16, _with_large_scores),
-        _case("a NaN stays in its group", [(4, 9), (4, 21)], 16, change=_with_a_broken_row),
+        _case("a NaN stays in its group", [(4, 9), (4, 3)], 16, change=_with_a_broken_row),
         _case("rows and bounds out of range", [(6, 9), (4, 21)], 16, change=_out_of_range),
         _case("odd strides, int32 tables", [(17, 33), (2, 3)], 19, change=_relaid),
         *streams.cases(_scene),

@@ -1,7 +1,11 @@
 """The rival: PyTorch's own attention, on the same pairs of a query and a key."""
 
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+
+# The target is set against flash attention, which takes neither float32 nor a T4.
+_FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def gathered(rows: Tensor, table: Tensor) -> Tensor:
@@ -16,4 +20,5 @@ def batched_attention(
 ) -> Tensor:
     """Make one call for all the groups, which is possible because a workload's have one size."""
     q, k, v = (gathered(x, table).transpose(1, 2) for x in (query, key, value))
-    return scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    with sdpa_kernel(_FLASH_FIRST, set_priority=True):
+        return scaled_dot_product_attention(q, k, v).transpose(1, 2)
