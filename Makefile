@@ -37,7 +37,7 @@ other-versions: $(OTHER_TRITON) $(OTHER_TRANSFORMERS)
 test-triton: $(OTHER_TRITON)
 	PYTHONPATH=$(abspath $(OTHER_TRITON)) $(PYTEST) -m "not slow" \
 		tests/kernels tests/plans tests/*/test_kernels.py tests/*/test_compiles.py \
-		tests/perf/test_proof.py tests/test_testing.py
+		tests/testing
 
 # These folders shadow packages in .venv, whose pytest plugins may then not import.
 test-transformers: $(OTHER_TRANSFORMERS)
@@ -75,7 +75,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 docs: $(READY)
-	$(BIN)/python -m tokensieve.perf.output.pages docs
+	$(BIN)/python -m docs.generator.pages
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -21,7 +21,7 @@ INTERPRETER = Gpu("interpreter", multiprocessors=4, shared_bytes=65_536)
 def enter(device: torch.device) -> AbstractContextManager[Gpu]:
     """Make `device` current and describe it, or raise if Triton cannot run there.
 
-    Call it as `_device.enter`: the tools in `perf/proof` replace it.
+    Call it as `_device.enter`: the tools in `tokensieve/testing` replace it.
     """
     if device.type == "cuda" and not INTERPRETING:
         gpu = _describe(device.index)

@@ -56,8 +56,8 @@ def has_moved(output: Tensor, held: Tensor, tolerance: float) -> Tensor:
     """Return whether ‖output − held‖ > tolerance · ‖held‖ for each row, or either is not finite."""
     distance, size = (output - held).norm(dim=-1), held.norm(dim=-1)
     # The square of a tiny difference would round to 0.
-    moved: Tensor = distance > tolerance * size if tolerance else (output != held).any(-1)
-    return moved | ~(distance + size).isfinite()
+    moved = distance > tolerance * size if tolerance else (output != held).any(-1)
+    return torch.logical_or(moved, ~(distance + size).isfinite())
 
 
 def is_small(difference: Tensor, threshold: float) -> Tensor:

@@ -8,15 +8,15 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.helpers import ROOT
-from tokensieve.perf import proof
 from tokensieve.perf.harness.check import kernels_on
+from tokensieve.testing import processes
 
 # So that no test reads or writes the cache of whoever runs it.
 CACHE = tempfile.TemporaryDirectory(prefix="tokensieve-tests-")
 os.environ.update(TOKENSIEVE_CACHE_DIR=CACHE.name, TOKENSIEVE_IGNORE_CACHE="")
 
 HAS_GPU = torch.cuda.is_available()
-proof.set_interpreter(not HAS_GPU)
+processes.set_interpreter(not HAS_GPU)
 
 settings.register_profile(
     "seeded",
@@ -65,5 +65,5 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session")
 def compiler():
     """Calls a module-level function in a process where Triton compiles."""
-    with proof.worker(interpreter=False) as worker:
+    with processes.worker(interpreter=False) as worker:
         yield lambda function, *arguments: worker.submit(function, *arguments).result()

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import tokensieve
+from docs.generator import pages
 from tests.helpers import ROOT
 from tokensieve import cli
-from tokensieve.perf.output import pages
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 REAL_MODEL = [pytest.mark.model, pytest.mark.long]

@@ -24,10 +24,13 @@ def imports(path):
     ("files", "forbidden"),
     [
         ("reference/*.py", r"triton|numpy|tokensieve\.(?!reference)|tokensieve\.reference\.fast"),
-        ("reference/fast/*.py", r"triton|tokensieve\.(?!reference)"),
+        ("reference/fast/*.py", r"triton|tokensieve\.(?!reference|_torch)"),
         ("autotune/**/*.py", r"tokensieve\.(?!autotune|_files)"),
         ("kernels/**/*.py", r"tokensieve\.(?!autotune|kernels)"),
-        ("perf/**/*.py", r"tokensieve\.cli"),
+        ("tokensieve/testing/*.py", r"tokensieve\.(?!autotune|kernels|testing|_torch)"),
+        ("tokensieve/integrations/**/*.py", r"tokensieve\.(cli|evaluation|perf|testing)"),
+        ("perf/**/*.py", r"tokensieve\.(cli|evaluation)"),
+        ("tokensieve/evaluation/**/*.py", r"tokensieve\.cli"),
     ],
 )
 def test_layers(files, forbidden):
@@ -42,6 +45,7 @@ def test_each_kernel_function_has_its_references_signature(algorithm):
         import_module(f"tokensieve.{p}.{algorithm}") for p in ("kernels", "reference")
     )
     functions = inspect.getmembers(kernels, lambda f: inspect.getmodule(f) is kernels)
+    functions += [(name, getattr(kernels, name)) for name in getattr(kernels, "__all__", ())]
     assert functions
     for name, function in (pair for pair in functions if not pair[0].startswith("_")):
         twin = getattr(reference, name)

@@ -10,9 +10,8 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from tokensieve import _registry
+from tokensieve import _registry, _torch
 from tokensieve.kernels import _plans
-from tokensieve.kernels._plans import _torch
 from tokensieve.reference._dtypes import wide
 
 Backend = Literal["auto", "triton", "reference"]

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokensieve import _torch
 from tokensieve._ops import uses_triton
-from tokensieve.kernels._plans import _torch
 
 MAX_CHANNELS = 65_536  # Some kernels hold a whole row in one program.
 MAX_INT32, MAX_INT64 = 2**31 - 1, 2**63 - 1

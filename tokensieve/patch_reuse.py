@@ -27,7 +27,7 @@ else:
 
 __all__ = ["Reuse", "select", "spread"]
 
-TOLERANCE = 0.5
+TOLERANCE = 0.4  # At 0.5, SmolVLM2 now and then still names a word that has vanished.
 
 
 @_ops.public()

@@ -5,7 +5,7 @@
 | `_key` | decides which calls may share a plan |
 | `_trace` | runs a call without launching, and notes its allocations and launches |
 | `_replay` | turns those notes into a function |
-| `_torch` | holds every private name of torch that we use |
+| `_torch` | holds every private name of torch that plans use |
 | `_triton` | holds all that plans need of Triton's private API |
 
 A plan is made when a key comes for the second time, so a shape that never returns costs no more

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 
-from tokensieve.perf import proof
 from tokensieve.perf.gpu_report import units
 from tokensieve.perf.gpu_report.ledger import Ledger
 from tokensieve.perf.gpu_report.units import Json, Machine, Unit
 from tokensieve.perf.gpu_report.workers import Worker, WorkerError
+from tokensieve.testing import processes
 
 STAGE_SECONDS, UNIT_SECONDS = 500.0, 200.0
 MOST_WORKERS = 16
@@ -25,9 +25,9 @@ def new_worker(interpreter: bool) -> Worker:
 
 
 def _set_up(interpreter: bool) -> None:
-    proof.set_interpreter(interpreter)
+    processes.set_interpreter(interpreter)
     if not interpreter:
-        from tokensieve.perf.proof.recorder import hash_kernels_in_order
+        from tokensieve.testing.recorder import hash_kernels_in_order
 
         hash_kernels_in_order()
 

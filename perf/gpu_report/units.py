@@ -15,7 +15,7 @@ from tokensieve.perf.harness import bench, candidates, check, results_file, suit
 from tokensieve.perf.harness.meter import Meter, Rehearsal
 from tokensieve.perf.harness.parity import ParityError
 from tokensieve.perf.harness.suite import COMPILED, ORIGINAL, OURS, REFERENCE, Suite, Workload
-from tokensieve.perf.proof.targets import TARGETS, Target
+from tokensieve.testing.targets import TARGETS, Target
 
 TIMED = {
     "ours": (OURS,),

@@ -9,7 +9,7 @@ import torch
 
 from tokensieve.autotune import TUNABLES, Gpu, tuner
 from tokensieve.perf.harness import static, suite, tune
-from tokensieve.perf.proof.targets import TARGETS, Target
+from tokensieve.testing.targets import TARGETS, Target
 
 
 class Candidate(NamedTuple):
@@ -29,7 +29,7 @@ def sites(
     definition: suite.Suite, workload: suite.Workload, gpu: Gpu = TARGETS[static.TARGET].gpu
 ) -> list[tuner.Site]:
     """Return the config lookups that a workload makes on `gpu`. Nothing is compiled or run."""
-    from tokensieve.perf.proof.recorder import without_launches
+    from tokensieve.testing.recorder import without_launches
 
     with without_launches(gpu):
         return tuner.sites(static.uninitialised_call(definition, workload))
@@ -48,7 +48,7 @@ def listed(algorithm: str) -> list[Candidate]:
 
 def compile_for(candidate: Candidate, target: str = static.TARGET) -> list[str]:
     """Compile a candidate's workload and return the kernels' names, or raise as a GPU would."""
-    from tokensieve.perf.proof.recorder import recording
+    from tokensieve.testing.recorder import recording
 
     definition = suite.load(candidate.algorithm)
     call = static.uninitialised_call(definition, definition.named(candidate.workload))
@@ -78,7 +78,7 @@ def precompile(
     """
     from triton import OutOfResources
 
-    from tokensieve.perf.proof.recorder import idle_driver
+    from tokensieve.testing.recorder import idle_driver
 
     call = static.uninitialised_call(definition, workload)
     pins: Sequence[AbstractContextManager[None]] = [nullcontext()]

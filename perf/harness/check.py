@@ -44,7 +44,7 @@ def kernels_on(device: torch.device) -> AbstractContextManager[object]:
     """Within this, the Triton backend runs on `device`: on a CPU, in the checked interpreter."""
     if device.type == "cuda":
         return nullcontext()
-    from tokensieve.perf.proof.interpreter import checked
+    from tokensieve.testing.interpreter import checked
 
     return checked()
 

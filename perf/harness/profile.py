@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from tokensieve.kernels._plans import _torch
+from tokensieve import _torch
 from tokensieve.perf.harness import static, timing, tune
 from tokensieve.perf.harness.meter import Meter
 from tokensieve.perf.harness.suite import Suite, Workload
-from tokensieve.perf.proof.targets import TARGETS
+from tokensieve.testing.targets import TARGETS
 
 Json = dict[str, Any]
 
@@ -88,8 +88,8 @@ def _launches(call: Callable[[], object], device: torch.device) -> list[tuple[st
     """Return each launch's kernel and the bytes of its distinct tensors, without running any."""
     import triton
 
-    from tokensieve.perf.proof._patching import Patches
-    from tokensieve.perf.proof.recorder import without_launches
+    from tokensieve.testing._patching import Patches
+    from tokensieve.testing.recorder import without_launches
 
     gpu = (device.type == "cuda" and tune.gpu_of(device)) or TARGETS[static.TARGET].gpu
     found = []

@@ -13,17 +13,20 @@ from typing import Any
 
 import torch
 
+from tokensieve import _torch
 from tokensieve.kernels import _plans
-from tokensieve.kernels._plans import _torch
-from tokensieve.perf import proof
 from tokensieve.perf.harness import suite
-from tokensieve.perf.proof.targets import TARGETS
+from tokensieve.testing import processes
+from tokensieve.testing.targets import TARGETS
 
 TARGET = "sm_90"
 
 
 def facts(algorithm: str) -> dict[str, Any]:
-    with proof.worker(interpreter=False) as compiler, proof.worker(interpreter=True) as interpreter:
+    with (
+        processes.worker(interpreter=False) as compiler,
+        processes.worker(interpreter=True) as interpreter,
+    ):
         counted = interpreter.submit(count_bytes, algorithm)
         compiled = compiler.submit(compile_workloads, algorithm, TARGET).result()
         traffic, *more = counted.result()
@@ -40,7 +43,7 @@ def uninitialised_call(definition: suite.Suite, workload: suite.Workload) -> Cal
 
 def compile_workloads(algorithm: str, target: str) -> list[dict[str, Any]]:
     """Compile each production workload, and return its launches and allocations."""
-    from tokensieve.perf.proof.recorder import recording
+    from tokensieve.testing.recorder import recording
 
     definition = suite.load(algorithm)
     fields = ("kernel", "grid", "warps", "registers", "spilled", "shared_bytes")
@@ -72,7 +75,7 @@ def host_times(algorithm: str) -> list[dict[str, float | None]]:
     It is the best of 300 batches, with a plan and without. They take turns, so that a busy spell
     spares some of each. Large workloads get None: a CPU maps their outputs slowly.
     """
-    from tokensieve.perf.proof.recorder import idle_driver
+    from tokensieve.testing.recorder import idle_driver
 
     definition = suite.load(algorithm)
     small = [each for each in definition.workloads if each.captures and each.floor_bytes < 2**25]
@@ -97,7 +100,7 @@ def count_bytes(algorithm: str) -> list[dict[str, Any]]:
 
     Small workloads follow it, for the kernels that it does not launch.
     """
-    from tokensieve.perf.proof.interpreter import checked
+    from tokensieve.testing.interpreter import checked
 
     definition, results, seen = suite.load(algorithm), [], set[str]()
     for workload in [definition.workloads[0], *definition.small()]:

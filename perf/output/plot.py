@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 
 from tokensieve.perf.harness import floors, results_file
 from tokensieve.perf.harness.suite import COMPILED, FLOOR, ORIGINAL, OURS, REFERENCE
-from tokensieve.perf.output import report, summary
 
 Json = dict[str, Any]
 
@@ -54,32 +53,10 @@ def render(results: Json, file_format: str) -> bytes:
         panel.tick_params(which="minor", labelbottom=False, labelleft=False)
     if lines:
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
-    return _encode(figure, file_format)
+    return encode(figure, file_format)
 
 
-def headlines(results: Json, file_format: str) -> bytes:
-    """Draw the table of `summary` as a bar chart."""
-    workloads = summary.headlines(results)
-    figure = Figure(figsize=(10, 1.2 + 0.6 * len(workloads)), layout="constrained")
-    figure.suptitle(results_file.provenance(results), fontsize=9)
-    panels, bars = figure.subplots(1, 2, sharex=True, sharey=True), {}
-    for panel, (mode, title) in zip(panels, summary.MODES.items(), strict=True):
-        for row, workload in enumerate(workloads.values()):
-            for place, name in enumerate(summary.CONTENDERS):
-                y, time = row + (place - 1) * 0.28, summary.median(workload, name, mode)
-                if time:
-                    bars[name] = panel.barh(y, time, 0.26, color=COLOURS[name])
-                label = report.duration({"median_us": time}) if time else report.UNKNOWN
-                panel.text(time or 10, y, f" {label}", va="center", fontsize=8)
-        panel.set(title=title, xscale="log", xlim=(10, 1e6), xlabel="median time, µs (log scale)")
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(workloads)), list(workloads))
-    panels[0].invert_yaxis()
-    figure.legend(bars.values(), bars, loc="outside lower center", ncols=3, frameon=False)
-    return _encode(figure, file_format)
-
-
-def _encode(figure: Figure, file_format: str) -> bytes:
+def encode(figure: Figure, file_format: str) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format=file_format, dpi=90)
     return content.getvalue()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokensieve._torch import flash_attention_on_cpu
 from tokensieve.reference import patch_attention as reference
 from tokensieve.reference._dtypes import no_autocast, wide
 from tokensieve.reference.patch_attention import Attention
@@ -35,7 +36,7 @@ def attend(
     scale: float,
 ) -> Attention:
     # PyTorch's kernel can turn a NaN or an infinity in the scores into a finite result.
-    if not (query.is_cpu and _has_finite_scores(query, key, bias)):
+    if not (query.is_cpu and flash_attention_on_cpu() and _has_finite_scores(query, key, bias)):
         tables = query_rows, key_rows, query_bounds, key_bounds
         return reference.attend(query, key, value, *tables, bias, scale)
     query_rows, key_rows = query_rows.clamp(0, len(query) - 1), key_rows.clamp(0, len(key) - 1)
@@ -118,8 +119,7 @@ class _Call:
             return Attention(
                 *(x.flatten(0, 1) for x in reference.softmax_attention(q, k, v, None, self.scale))
             )
-        # `scaled_dot_product_attention` calls this kernel on a CPU, but hides the log-sum-exp.
-        output, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        output, log_sum = flash_attention_on_cpu()(
             *(x.transpose(1, 2) for x in (q, k, v)),
             attn_mask=None if bias is None else bias.to(self.result[1].dtype)[:, None, None],
             scale=self.scale,

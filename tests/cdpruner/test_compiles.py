@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tokensieve.kernels import cdpruner
-from tokensieve.perf.proof.recorder import recording
+from tokensieve.testing.recorder import recording
 
 BF16 = torch.bfloat16
 

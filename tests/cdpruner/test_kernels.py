@@ -16,9 +16,9 @@ from tokensieve.kernels.cdpruner._relevance import (
     direction_config,
     relevance_config,
 )
-from tokensieve.perf.proof.interpreter import checked
-from tokensieve.perf.proof.targets import TARGETS
 from tokensieve.perf.suites.cdpruner.parity import verify
+from tokensieve.testing.interpreter import checked
+from tokensieve.testing.targets import TARGETS
 
 
 def tiny_blocks(stored=True, **greedy):

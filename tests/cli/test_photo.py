@@ -20,9 +20,9 @@ from tests.cli.media import (
     quarters,
     write_video,
 )
-from tokensieve.cli._common import CommandError
-from tokensieve.cli.media import photo as _photo
-from tokensieve.cli.media import video as _video
+from tokensieve._console import CommandError
+from tokensieve.evaluation.media import photo as _photo
+from tokensieve.evaluation.media import video as _video
 from tokensieve.perf import data
 
 WHITE = (255, 255, 255)

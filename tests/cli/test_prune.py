@@ -16,11 +16,12 @@ from PIL import ExifTags, Image
 from tests.cli.media import COLOURS, encoded, quarters, write_audio, write_video
 from tests.helpers import python
 from tests.integrations import vlms
-from tokensieve.cli import _requests, main, prune
-from tokensieve.cli._common import CommandError
-from tokensieve.cli._vlm import VisionLanguageModel
-from tokensieve.cli.media import video as _video
+from tokensieve._console import CommandError
+from tokensieve.cli import main, prune
 from tokensieve.cli.prune import DEFAULT_MODEL
+from tokensieve.evaluation import comparison, request
+from tokensieve.evaluation.media import video as _video
+from tokensieve.evaluation.vlm import VisionLanguageModel
 from tokensieve.integrations.transformers import prune_inputs
 from tokensieve.integrations.transformers._result import drawing
 from tokensieve.perf import data
@@ -83,7 +84,7 @@ def test_a_rotated_photo_with_cdpruner(tmp_path, capsys):
 
 @pytest.mark.model
 def test_evs_and_an_exact_budget(tiny, monkeypatch, capsys):
-    monkeypatch.setattr(_requests, "MAX_NEW_TOKENS", 3)
+    monkeypatch.setattr(comparison, "MAX_NEW_TOKENS", 3)
     command = ["prune", str(BUNNY), "--ask", "What?", "--model", tiny("smolvlm"), "--method", "evs"]
     assert main([*command, "--frames", "3", "--keep", "21"]) == 0
     output = capsys.readouterr().out
@@ -113,7 +114,7 @@ def tiny(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", vlms.kinds(["smolvlm", "qwen2_5_vl"]))
 def test_reuse_alone_and_pixelprune(tiny, kind, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(_requests, "MAX_NEW_TOKENS", 2)
+    monkeypatch.setattr(comparison, "MAX_NEW_TOKENS", 2)
     picture, frame = tmp_path / "out.png", Image.new("RGB", (64, 64), "gray")
     frame.save(tmp_path / "page.png")
     options = ["--ask", "What?", "--model", tiny(kind), "--picture", str(picture)]
@@ -146,13 +147,13 @@ def test_reuse_alone_and_pixelprune(tiny, kind, tmp_path, monkeypatch, capsys):
 
 
 def test_nothing_is_timed_on_pixels_that_the_warm_up_saw(tiny, monkeypatch):
-    seen, answer = [], _requests.answer
+    seen, answer = [], request.answer
 
-    def watched(vlm, inputs, *others, **named):
-        seen.append((inputs["pixel_values_videos"], named.get("most_tokens") is None))
-        return answer(vlm, inputs, *others, most_tokens=1)
+    def watched(model, inputs, settings, most_tokens, *others):
+        seen.append((inputs["pixel_values_videos"], most_tokens == comparison.MAX_NEW_TOKENS))
+        return answer(model, inputs, settings, 1, *others)
 
-    monkeypatch.setattr(_requests, "answer", watched)
+    monkeypatch.setattr(request, "answer", watched)
     assert main(["prune", str(BUNNY), "--ask", "A", "--model", tiny("qwen2_vl"), "--reuse"]) == 0
     (first, is_timed), (last, _) = seen[0], seen[-1]
     assert not is_timed
@@ -180,7 +181,7 @@ def test_pruning_a_photo_equals_hiding_tokens_behind_the_attention_mask(vlm):
     pruned = assert_pruning_equals_hiding(vlm, photo, "Is <row_1_col_5> here?", "cdpruner")
     assert (pruned.masks[0].shape, pruned._media[0].layout.tile_columns) == ((5, 64), 4)
     with pytest.raises(CommandError, match=r"the model takes [\d,]+: shorten --ask$"):
-        prune._inputs(vlm, photo, "Why? " * 9000, is_video=False)
+        comparison._inputs(vlm, photo, "Why? " * 9000, is_video=False)
 
 
 @pytest.mark.model
@@ -210,18 +211,16 @@ def test_pruning_a_video_equals_hiding_tokens_behind_the_attention_mask(vlm):
 def test_questions_that_the_model_cannot_take(vlm):
     clip = _video.read(BUNNY, 2)
     with pytest.raises(CommandError, match="must not contain <image>"):
-        prune._inputs(vlm, clip, "What is <image>?", is_video=True)
+        comparison._inputs(vlm, clip, "What is <image>?", is_video=True)
     with pytest.raises(CommandError, match="lower --frames"):
-        prune._inputs(vlm, clip, "Why? " * 9000, is_video=True)
+        comparison._inputs(vlm, clip, "Why? " * 9000, is_video=True)
 
 
-def test_the_defaults_and_the_short_form_of_model():
+def test_the_defaults():
     parser = argparse.ArgumentParser()
     prune.add_arguments(parser)
     plain = parser.parse_args(["a", "--ask", "?"])
     assert (plain.method, plain.model) == ("vidcom2", DEFAULT_MODEL)
-    assert parser.parse_args(["a", "--ask", "?", "--m", "other"]).model == "other"
-    assert "--m " not in parser.format_help()
 
 
 @pytest.mark.parametrize(

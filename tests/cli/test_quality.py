@@ -11,9 +11,9 @@ from PIL import Image
 from tests.cli.media import write_video
 from tests.integrations import vlms
 from tokensieve.cli import main
+from tokensieve.evaluation.quality import tables
+from tokensieve.evaluation.quality.measuring import Examiner
 from tokensieve.perf.harness import results_file
-from tokensieve.perf.quality import tables
-from tokensieve.perf.quality.measuring import Examiner
 
 OWN = """
 from tokensieve import vidcom2
@@ -64,11 +64,19 @@ def column(record, key):
 
 
 @pytest.mark.model
-def test_the_generated_questions_with_the_released_flags(capsys):
+def test_the_generated_questions_with_a_method_of_ones_own_and_a_plot(capsys):
     save("smolvlm")
-    options = ["--m", "model", "--method", "mine.py:like_vidcom2", "--j", "out.json", "--c"]
+    options = [
+        "--model",
+        "model",
+        "--method",
+        "mine.py:like_vidcom2",
+        "--json",
+        "out.json",
+        "--clip",
+    ]
     more = ["--answer-tokens", "2", "--plot", "out.png"]
-    assert main(["quality", "--p", "1", *options, *more]) == 0
+    assert main(["quality", "--pairs", "1", *options, *more]) == 0
     results, printed = load(), capsys.readouterr().out
     assert printed == tables.render(results) + "\n"
     assert "too few questions to tell" in printed.splitlines()[-1]
@@ -112,7 +120,7 @@ def test_a_run_of_chosen_groups_and_settings(capsys):
     (pair,) = load()["pairs"]
     assert (pair["group"], pair["kind"]) == ("edited sign", "changed value")
     assert [*column(pair, "kl")] == ["unpruned", "no picture", "reuse"]
-    assert "a threshold of 0.08 and a tolerance of 0.5." in capsys.readouterr().out
+    assert "a threshold of 0.08 and a tolerance of 0.4." in capsys.readouterr().out
     for option in ("--group", "--setting"):
         assert main([*command, option, "typo"]) == 2
         assert f"{option} must be among '" in capsys.readouterr().err

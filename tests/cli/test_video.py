@@ -19,9 +19,9 @@ from tests.cli.media import (
     write_bars,
     write_video,
 )
-from tokensieve.cli._common import CommandError
-from tokensieve.cli.media import _colour
-from tokensieve.cli.media import video as _video
+from tokensieve._console import CommandError
+from tokensieve.evaluation.media import _colour
+from tokensieve.evaluation.media import video as _video
 from tokensieve.perf import data
 
 BUNNY = data.FOLDER / "bunny.mp4"

@@ -7,8 +7,8 @@ from tests.helpers import assert_same, astronaut, bunny, randn
 from tokensieve import divprune
 from tokensieve.kernels.divprune import _distances
 from tokensieve.kernels.divprune._picks import picks_config
-from tokensieve.perf.proof.interpreter import checked
 from tokensieve.perf.suites.divprune.parity import order_of
+from tokensieve.testing.interpreter import checked
 
 
 @pytest.mark.parametrize("candidates", [1, 2, 4, 8])

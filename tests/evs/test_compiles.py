@@ -10,7 +10,7 @@ from tests.plans.driver import listening, warm
 from tests.vidcom2.test_compiles import WIDE_LOAD, layout, meta
 from tokensieve import _video, evs
 from tokensieve.kernels import evs as kernels
-from tokensieve.perf.proof.recorder import recording
+from tokensieve.testing.recorder import recording
 
 PRODUCTION = {
     "SmolVLM2": meta(8, 64, 576, dtype=torch.float32),

@@ -12,10 +12,10 @@ from tokensieve import evs
 from tokensieve.kernels import _selection
 from tokensieve.kernels import evs as kernels
 from tokensieve.kernels.evs import _changes as changes
-from tokensieve.perf.proof.interpreter import checked
-from tokensieve.perf.proof.targets import TARGETS
 from tokensieve.perf.suites.evs.parity import require_selection
 from tokensieve.reference import evs as reference
+from tokensieve.testing.interpreter import checked
+from tokensieve.testing.targets import TARGETS
 
 H100 = TARGETS["sm_90"].gpu
 

@@ -17,7 +17,7 @@ from tests.helpers import bunny, python, randn
 from tokensieve import _ops, evs, vidcom2
 from tokensieve.integrations import vllm as plugin
 from tokensieve.integrations._imports import when_imported
-from tokensieve.perf.proof.recorder import recording
+from tokensieve.testing.recorder import recording
 
 MODULES = {
     name: f"vllm.model_executor.models.{name}"

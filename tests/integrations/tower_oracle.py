@@ -66,7 +66,7 @@ def skipping(
     pruned,
     *,
     reuse=None,
-    reuse_tolerance=0.5,
+    reuse_tolerance=0.4,
     threshold=None,
     keep_last=False,
 ):

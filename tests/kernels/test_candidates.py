@@ -11,9 +11,9 @@ import torch
 
 from tokensieve.autotune import TUNABLES, tuner
 from tokensieve.perf.harness import candidates, static, suite
-from tokensieve.perf.proof.interpreter import checked
-from tokensieve.perf.proof.recorder import without_launches
-from tokensieve.perf.proof.targets import TARGETS
+from tokensieve.testing.interpreter import checked
+from tokensieve.testing.recorder import without_launches
+from tokensieve.testing.targets import TARGETS
 
 H100 = TARGETS["sm_90"].gpu
 ALL = [each for algorithm in suite.algorithms() for each in candidates.listed(algorithm)]

@@ -9,7 +9,7 @@ import triton
 from tests.helpers import assert_same, bunny, python, unmask_options
 from tokensieve import cdpruner, unmask, vidcom2
 from tokensieve.kernels import _device
-from tokensieve.perf.proof.targets import TARGETS
+from tokensieve.testing.targets import TARGETS
 
 PROGRAM = """
 import torch

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tokensieve.kernels import _rounds
 from tokensieve.perf.harness.check import kernels_on
-from tokensieve.perf.proof.interpreter import checked
+from tokensieve.testing.interpreter import checked
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import torch
 
 from tests.vidcom2.test_compiles import meta
 from tokensieve.kernels import patch_attention as kernels
-from tokensieve.perf.proof.recorder import recording
+from tokensieve.testing.recorder import recording
 
 # Groups, the patches in each, heads and channels.
 PRODUCTION = {

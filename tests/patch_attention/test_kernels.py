@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from tests.helpers import DTYPES, assert_same, randn, relaid
 from tokensieve.perf.harness.parity import ParityError
-from tokensieve.perf.proof.interpreter import checked
-from tokensieve.perf.proof.targets import TARGETS
 from tokensieve.perf.suites.patch_attention import SUITE, ragged
 from tokensieve.reference.fast import patch_attention as fast
+from tokensieve.testing.interpreter import checked
+from tokensieve.testing.targets import TARGETS
 
 counts = st.sampled_from([0, 1, 15, 16, 33, 64, 65])
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.vidcom2.test_compiles import layout, meta
 from tokensieve.kernels import patch_reuse as kernels
-from tokensieve.perf.proof.recorder import recording
+from tokensieve.testing.recorder import recording
 
 # The input, its patch size, and the bytes that a thread loads at once.
 PRODUCTION = {

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.helpers import DTYPES, assert_same, randn, relaid
 from tokensieve import patch_reuse
-from tokensieve.perf.proof.interpreter import checked
-from tokensieve.perf.proof.targets import TARGETS
 from tokensieve.perf.suites.patch_reuse import synthetic, verify
+from tokensieve.testing.interpreter import checked
+from tokensieve.testing.targets import TARGETS
 
 
 @st.composite

@@ -12,10 +12,10 @@ from tests.vidcom2.test_compiles import meta
 from tokensieve import patch_reuse
 from tokensieve.kernels import patch_reuse as kernels
 from tokensieve.perf.harness.parity import ParityError
-from tokensieve.perf.proof.recorder import recording
 from tokensieve.perf.suites.patch_reuse import SUITE, synthetic, verify_spread, with_a_mask
 from tokensieve.perf.suites.patch_reuse.parity import require_spread
 from tokensieve.reference.patch_reuse import with_sources
+from tokensieve.testing.recorder import recording
 
 X, MASK = with_a_mask(torch.zeros(2, 4, 8))
 

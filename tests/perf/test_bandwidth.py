@@ -29,7 +29,7 @@ def test_the_best_of_reading_and_copying_counts(monkeypatch):
 
 
 def compiled():
-    from tokensieve.perf.proof.recorder import recording
+    from tokensieve.testing.recorder import recording
 
     memory = torch.empty(bandwidth.WORDS, dtype=torch.int32)
     with recording("sm_90") as record:

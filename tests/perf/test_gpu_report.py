@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+from docs.generator import pages
 from tests.helpers import ROOT, python
 from tokensieve.autotune import TUNABLES, store, tuner
 from tokensieve.cli import main
@@ -17,7 +18,6 @@ from tokensieve.perf.gpu_report.ledger import Ledger
 from tokensieve.perf.gpu_report.units import Machine, Unit
 from tokensieve.perf.harness import results_file, suite
 from tokensieve.perf.harness.meter import Rehearsal
-from tokensieve.perf.output import pages
 
 ENVIRONMENT = {**results_file.new("bench", torch.device("cpu"))["environment"], "gpu": "Some GPU"}
 MACHINE = Machine(ENVIRONMENT, None, 0)

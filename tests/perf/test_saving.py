@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from docs.generator import headline, pages
 from tests.perf.test_gpu_report import ENVIRONMENT, misbehave
 from tokensieve.autotune import Gpu, store
 from tokensieve.cli import main
@@ -14,7 +15,7 @@ from tokensieve.perf.gpu_report import units
 from tokensieve.perf.gpu_report.ledger import Ledger
 from tokensieve.perf.gpu_report.units import Unit
 from tokensieve.perf.harness import results_file, suite
-from tokensieve.perf.output import pages, summary
+from tokensieve.perf.output import summary
 from tokensieve.perf.output.report import render
 
 KERNELS = {"ref2va": pixels_config, "vidcom2": centres_config}
@@ -76,7 +77,7 @@ def test_an_algorithm_that_has_not_passed_keeps_its_earlier_results(report, pack
         for environment in [results_file.environment_of(results, name)]
     } == {"ref2va": (9, "older"), "vidcom2": (5, "newer")}
     assert [entry.tuned_us for entry in store._read(table)] == [9, 5]
-    assert "commit newer (ref2va at older)" in summary.render(results)
+    assert "commit newer (ref2va at older)" in headline.render(results)
     assert "commit older" in pages.bench_section(times).partition("## vidcom2")[0]
 
 

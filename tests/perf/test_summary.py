@@ -5,15 +5,16 @@ import importlib
 
 import torch
 
+from docs.generator import headline, measured
 from tokensieve.autotune import TUNABLES, Gpu, store
 from tokensieve.perf.harness import results_file, suite
-from tokensieve.perf.output import measured, report, summary
+from tokensieve.perf.output import report
 
 H200 = results_file.load(results_file.FOLDER / "nvidia-h200.json", "tokensieve.bench")
 
 
 def test_the_summary_gives_each_time_its_gpu_and_commit_and_invents_none():
-    text = summary.render(H200)
+    text = headline.render(H200)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
     device = next(i for i, row in enumerate(rows) if row and "vidcom2" in row[0])
     assert rows[device][2:] == ["**80.6 µs**", "not measured", "488.0 µs (6.1×)"]

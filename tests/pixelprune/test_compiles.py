@@ -5,7 +5,7 @@ import torch
 
 from tests.vidcom2.test_compiles import layout, meta
 from tokensieve.kernels import pixelprune as kernels
-from tokensieve.perf.proof.recorder import recording
+from tokensieve.testing.recorder import recording
 
 KERNELS = ["_repeats_kernel", "_clear_kernel", "_wavefront_kernel"]
 PRODUCTION = {

@@ -11,11 +11,11 @@ from tests.helpers import DTYPES, randn, relaid
 from tokensieve import pixelprune
 from tokensieve.kernels.pixelprune._repeats import repeats_config
 from tokensieve.kernels.pixelprune._wavefront import wavefront_config
-from tokensieve.perf.proof.interpreter import checked
-from tokensieve.perf.proof.targets import TARGETS
 from tokensieve.perf.suites.pixelprune import THRESHOLD, gradients, pages, verify
 from tokensieve.reference import pixelprune as reference
 from tokensieve.reference.fast import pixelprune as fast
+from tokensieve.testing.interpreter import checked
+from tokensieve.testing.targets import TARGETS
 
 H100 = TARGETS["sm_90"].gpu
 

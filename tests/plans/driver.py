@@ -8,9 +8,9 @@ import torch
 import triton
 from torch.utils._pytree import tree_flatten
 
+from tokensieve._torch import tensors_in
 from tokensieve.kernels import _plans
-from tokensieve.kernels._plans._torch import tensors_in
-from tokensieve.perf.proof import recorder
+from tokensieve.testing import recorder
 
 LAUNCHES, ALLOCATIONS = [], []  # A compiled kernel keeps its launcher, so these outlive a test.
 

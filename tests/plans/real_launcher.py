@@ -19,10 +19,10 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver
 
 from tests.plans.test_launches import plain
+from tokensieve._torch import tensors_in
 from tokensieve.kernels import _device, _plans
-from tokensieve.kernels._plans._torch import tensors_in
-from tokensieve.perf.proof._patching import Patches
-from tokensieve.perf.proof.targets import TARGETS
+from tokensieve.testing._patching import Patches
+from tokensieve.testing.targets import TARGETS
 
 # Attribute 97 is a device's shared memory and 75 its major version. Error 201 is "no context".
 LIBCUDA = r"""

@@ -31,11 +31,11 @@ def names_in(file):
             yield from (prefix + alias.name for alias in node.names)
 
 
-def test_one_module_holds_the_private_names_of_torch():
+def test_two_modules_hold_the_private_names_of_torch():
     folders = ("autotune", "kernels", "perf", "reference", "tokensieve")
     files = {file.resolve() for folder in folders for file in (ROOT / folder).rglob("*.py")}
     users = {file for file in files if any(map(PRIVATE.match, names_in(file)))}
-    assert users == {ROOT.resolve() / "kernels/_plans/_torch.py"}
+    assert users == {ROOT.resolve() / x / "_torch.py" for x in ("kernels/_plans", "tokensieve")}
 
 
 # The name is absent while tokensieve is imported. torch itself needs some of them afterwards.

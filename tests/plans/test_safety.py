@@ -23,7 +23,7 @@ from tokensieve import cdpruner, step_cache, unmask, vidcom2
 from tokensieve.autotune import TUNABLES, tuner
 from tokensieve.kernels import _device, _plans
 from tokensieve.kernels.vidcom2._channels import _mark_kernel
-from tokensieve.perf.proof import recorder
+from tokensieve.testing import recorder
 
 BODIES = {}
 

@@ -12,10 +12,10 @@ from tokensieve import ref2va
 from tokensieve.kernels import ref2va as kernels
 from tokensieve.kernels.ref2va._pixels import pixels_config
 from tokensieve.kernels.ref2va._rows import rows_config
-from tokensieve.perf.proof.interpreter import checked
-from tokensieve.perf.proof.recorder import recording
 from tokensieve.perf.suites.ref2va import frames, moments, statistics
 from tokensieve.perf.suites.ref2va.parity import verify_audio, verify_pixels, verify_visual
+from tokensieve.testing.interpreter import checked
+from tokensieve.testing.recorder import recording
 
 
 def any_layout(data, tensor):

@@ -16,8 +16,6 @@ from tokensieve.kernels.step_cache import _distances as distances
 from tokensieve.kernels.step_cache._forecast import forecast_config
 from tokensieve.kernels.step_cache._residuals import combine_config
 from tokensieve.perf.harness.parity import ParityError
-from tokensieve.perf.proof.interpreter import checked
-from tokensieve.perf.proof.recorder import recording
 from tokensieve.perf.suites.step_cache import (
     KANDINSKY6_PRO,
     PASSES,
@@ -26,6 +24,8 @@ from tokensieve.perf.suites.step_cache import (
     verify,
     verify_pass,
 )
+from tokensieve.testing.interpreter import checked
+from tokensieve.testing.recorder import recording
 
 
 @settings(max_examples=20)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tokensieve.kernels import text_diffusion
-from tokensieve.perf.proof.recorder import recording
 from tokensieve.perf.suites.text_diffusion import SUITE
+from tokensieve.testing.recorder import recording
 
 PLAIN = {
     "threshold": 0.9, "temperature": 0.0, "top_k": None, "top_p": None, "score": "probability",

@@ -7,8 +7,8 @@ from tests.helpers import assert_same
 from tests.text_diffusion.test_ops import run
 from tokensieve.kernels.text_diffusion._cut import cut_config
 from tokensieve.kernels.text_diffusion._reveal import reveal_config
-from tokensieve.perf.proof.interpreter import checked
 from tokensieve.perf.suites.text_diffusion import logits
+from tokensieve.testing.interpreter import checked
 
 SHAPES = {
     "smooth": lambda x: x,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tokensieve.kernels import unmask
-from tokensieve.perf.proof.recorder import recording
+from tokensieve.testing.recorder import recording
 
 
 def meta(*shape, dtype=torch.int64):

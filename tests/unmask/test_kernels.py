@@ -15,9 +15,9 @@ from tokensieve import unmask
 from tokensieve.kernels.unmask._noise import quick_exponential
 from tokensieve.kernels.unmask._predict import greedy_config, sampled_config
 from tokensieve.kernels.unmask._reveal import reveal_config
-from tokensieve.perf.proof.interpreter import checked
 from tokensieve.perf.suites.unmask import logits
 from tokensieve.perf.suites.unmask.parity import verify_step
+from tokensieve.testing.interpreter import checked
 
 
 @contextmanager

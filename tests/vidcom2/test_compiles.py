@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tokensieve.kernels import vidcom2
-from tokensieve.perf.proof.recorder import recording
 from tokensieve.perf.suites.vidcom2 import SUITE
+from tokensieve.testing.recorder import recording
 
 READERS = ("_moments_kernel", "_norms_kernel", "_scores_kernel")
 WIDE_LOAD = r"cp\.async\.cg\.shared\.global|ld\.global\S*\.v4\.b32"

@@ -14,10 +14,10 @@ from tokensieve.kernels import _kept, _plans, _rows, _selection
 from tokensieve.kernels.vidcom2 import _channels as channels
 from tokensieve.kernels.vidcom2 import _picks as picks
 from tokensieve.kernels.vidcom2 import _similarity as similarity
-from tokensieve.perf.proof.interpreter import checked
-from tokensieve.perf.proof.targets import TARGETS
 from tokensieve.perf.suites.vidcom2 import synthetic, verify
 from tokensieve.reference import vidcom2 as reference
+from tokensieve.testing.interpreter import checked
+from tokensieve.testing.targets import TARGETS
 
 H100 = TARGETS["sm_90"].gpu
 

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 
 import tokensieve
+from tokensieve._console import CommandError, say
 from tokensieve.cli import bench, check, gpu_report, prune, quality, tune, vendor
-from tokensieve.cli._common import CommandError, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:

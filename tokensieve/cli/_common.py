@@ -1,42 +1,18 @@
-"""What the subcommands share: errors, progress, the choice of device, and output files."""
+"""What the subcommands share: their arguments, the choice of device, and checks of files."""
 
 import argparse
 import importlib.util
-import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import torch
 
-from tokensieve import _files
+from tokensieve._console import CommandError, say, write_file
 from tokensieve.kernels import _plans
-from tokensieve.perf import proof
 from tokensieve.perf.harness import results_file, suite
-
-
-class CommandError(Exception):
-    """A problem that the user can fix. Its message is one line."""
-
-
-def say(message: str) -> None:
-    """Progress and errors go to stderr, so that stdout holds only results."""
-    _print(message, sys.stderr)
-
-
-def show(results: str) -> None:
-    _print(results, sys.stdout)
-
-
-def _print(text: str, stream: TextIO) -> None:
-    """Print, and go on working if the reader has closed the pipe, as `head` does."""
-    try:
-        print(text, file=stream, flush=True)
-    except BrokenPipeError:
-        with open(os.devnull, "w") as nowhere:  # Python flushes the stream again as it exits.
-            os.dup2(nowhere.fileno(), stream.fileno())
+from tokensieve.testing import processes
 
 
 def best_device(require_gpu: bool = False) -> torch.device:
@@ -61,7 +37,7 @@ def require_extra(command: str, modules: Sequence[str]) -> None:
 def prepare_triton(device: torch.device) -> None:
     """Compile for a GPU, whatever the environment says, and interpret on a CPU."""
     require_triton()
-    proof.set_interpreter(device.type != "cuda")
+    processes.set_interpreter(device.type != "cuda")
     if device.type != "cuda":
         say("No GPU found: the kernels run in Triton's interpreter, with memory checks.")
 
@@ -132,13 +108,6 @@ def require_plottable(path: Path | None) -> None:
         raise CommandError(f"--plot must end in .png, .svg or .pdf, got {path}")
     if path and importlib.util.find_spec("matplotlib") is None:
         raise CommandError('--plot needs matplotlib: pip install ".[plot]"')
-
-
-def write_file(path: Path, content: bytes) -> None:
-    try:
-        _files.write(path, content)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error
 
 
 def write_json(path: Path | None, results: dict[str, Any]) -> None:

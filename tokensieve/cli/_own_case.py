@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokensieve.cli._common import CommandError, say
-from tokensieve.kernels._plans import _torch
+from tokensieve import _torch
+from tokensieve._console import CommandError, say
 from tokensieve.perf.harness import bench, static, suite
 from tokensieve.perf.harness.parity import ParityError
 from tokensieve.perf.harness.suite import Suite, Workload

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from tokensieve._console import CommandError, say, show, write_file
 from tokensieve.cli import _common, _own_case
-from tokensieve.cli._common import CommandError, say
 from tokensieve.perf.harness import bench, compare, profile, results_file, suite
 from tokensieve.perf.harness.meter import Meter
 from tokensieve.perf.harness.parity import ParityError
@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         _write_files(arguments, results, trace or [])
     finally:
-        _common.show(report.render(results))
+        show(report.render(results))
     return _compare(arguments.compare, old, results) if old else 0
 
 
@@ -131,10 +131,10 @@ def _require_files(arguments: argparse.Namespace, own_case: bool) -> None:
 def _write_files(arguments: argparse.Namespace, results: Json, trace: list[Json]) -> None:
     _common.write_json(arguments.json, results)
     if arguments.trace:
-        _common.write_file(arguments.trace, profile.encode(trace))
+        write_file(arguments.trace, profile.encode(trace))
     if arguments.plot:
         plot = importlib.import_module("tokensieve.perf.output.plot")
-        _common.write_file(arguments.plot, plot.render(results, arguments.plot.suffix[1:].lower()))
+        write_file(arguments.plot, plot.render(results, arguments.plot.suffix[1:].lower()))
 
 
 def _compare(path: Path, old: Json, results: Json) -> int:
@@ -143,7 +143,7 @@ def _compare(path: Path, old: Json, results: Json) -> int:
         parts.append(report.changes(changes))
     if unmatched := list(compare.unmatched(old, results)):
         parts.append(report.table(["Algorithm", "Not compared", "Timed only"], unmatched))
-    _common.show("\n\n".join(parts))
+    show("\n\n".join(parts))
     if not changes:
         raise CommandError(f"cannot compare with {path}: it shares no workload")
     return int(any(change.regressed for change in changes))

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from tokensieve._console import say, show, write_file
 from tokensieve.cli import _common, _own_case
-from tokensieve.cli._common import say
 from tokensieve.perf.harness import check, results_file
 from tokensieve.perf.output import junit, report
 
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         _common.write_json(arguments.json, results)
         if arguments.junit:
-            _common.write_file(arguments.junit, junit.render(outcomes, results["environment"]))
+            write_file(arguments.junit, junit.render(outcomes, results["environment"]))
     finally:
-        _common.show(report.outcomes(outcomes))
+        show(report.outcomes(outcomes))
     return 0 if results["passed"] else 1

@@ -6,9 +6,9 @@ import os
 import time
 from pathlib import Path
 
+from tokensieve._console import CommandError, say, show
 from tokensieve.autotune import store
 from tokensieve.cli import _common
-from tokensieve.cli._common import CommandError, say, show
 from tokensieve.perf.gpu_report import stages, units
 from tokensieve.perf.gpu_report.ledger import Ledger
 from tokensieve.perf.gpu_report.saving import save

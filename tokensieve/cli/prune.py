@@ -1,22 +1,13 @@
 """Prune a photo or video, have a model answer a question about it, and time the first token."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import torch
 
 from tokensieve import _ops, patch_reuse
+from tokensieve._console import CommandError, say, show
 from tokensieve.cli import _common
-from tokensieve.cli._common import CommandError, say, show
 from tokensieve.integrations.transformers import _methods, draw_mask
 from tokensieve.integrations.transformers._options import Settings
-from tokensieve.perf.harness.check import kernels_on
-
-if TYPE_CHECKING:
-    from tokensieve.cli._requests import Request
-    from tokensieve.cli._vlm import VisionLanguageModel
 
 DEFAULT_Q, DEFAULT_REUSE = 0.75, 0.08
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -62,22 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--picture", type=Path, metavar="FILE", help="draw what was pruned and reused")
     add("--model", default=DEFAULT_MODEL, help="a name or folder (default: %(default)s)")
-    keep_short_model(parser)
-
-
-def keep_short_model(parser: argparse.ArgumentParser) -> None:
-    """Scripts may shorten --model to --m, which argparse would find ambiguous beside --method."""
-    parser.add_argument("--m", dest="model", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
     _validate(arguments)
     settings = _settings(arguments, arguments.backend)
-    from tokensieve.cli import _picture
-    from tokensieve.cli.media import photo, video
+    from tokensieve.evaluation.media import photo, picture, video
 
     if arguments.picture:
-        _picture.image_format(arguments.picture)
+        picture.image_format(arguments.picture)
     media = photo.read(arguments.input) or video.read(arguments.input, arguments.frames)
     clip = media if isinstance(media, video.Clip) else None
     _require_work(arguments, is_video=clip is not None)
@@ -90,20 +74,18 @@ def run(arguments: argparse.Namespace) -> int:
     if _ops.uses_triton(device, arguments.backend):
         _common.prepare_triton(device)
     say(f"Loading {arguments.model}")
-    from tokensieve.cli import _vlm  # It imports Triton, so Triton's mode must be set first.
+    # These import Triton, so Triton's mode must be set first.
+    from tokensieve.evaluation.comparison import compare
+    from tokensieve.evaluation.vlm import VisionLanguageModel, usual_dtype
 
-    vlm = _vlm.VisionLanguageModel(arguments.model, device, _vlm.usual_dtype(device))
-    try:
-        inputs = _inputs(vlm, media, arguments.ask, is_video=clip is not None)
-        plain, timed, ours = _answers(vlm, inputs, settings, arguments)
-    except (TypeError, ValueError) as error:  # The model or the method cannot take this input.
-        raise CommandError(str(error)) from error
-
-    _report(plain, timed, ours, is_video=clip is not None, device=device)
+    vlm = VisionLanguageModel(arguments.model, device, usual_dtype(device))
+    is_interpreted = arguments.backend == "triton" and device.type != "cuda"
+    to_time = _settings(arguments, "auto") if is_interpreted else settings
+    pruned = compare(vlm, media, arguments.ask, settings, to_time)
     if arguments.picture:
         labels = clip and [f"{time:.1f} s" for time in clip.times]
-        sheet = draw_mask(ours.pruned, clip.frames if clip else media, labels=labels)
-        _picture.save(sheet, arguments.picture)
+        sheet = draw_mask(pruned, clip.frames if clip else media, labels=labels)
+        picture.save(sheet, arguments.picture)
         show(f"Picture:       {arguments.picture}")
     return 0
 
@@ -136,92 +118,6 @@ def _require_work(arguments: argparse.Namespace, is_video: bool) -> None:
         raise CommandError(f"{name} compares a video's frames, and {path} is a photo")
     if is_video and method == "pixelprune" and not reuses:
         raise CommandError(f"pixelprune takes a photo, and {path} is a video: try --reuse")
-
-
-def _inputs(
-    vlm: "VisionLanguageModel", media: Any, question: str, is_video: bool
-) -> dict[str, Any]:
-    from tokensieve.cli._requests import MAX_NEW_TOKENS
-
-    if is_video and not vlm.takes_video:
-        raise CommandError(f"{vlm.name} takes no video")
-    if token := vlm.reserved_in(question):
-        raise CommandError(f"--ask must not contain {token}, which the model reserves")
-    inputs = vlm.process(media, question)
-    tokens = inputs["input_ids"].shape[1]
-    room = vlm.config.get_text_config().max_position_embeddings - MAX_NEW_TOKENS
-    if tokens > room:
-        remedy = "lower --frames" if is_video else "shorten --ask"
-        raise CommandError(
-            f"the prompt needs {tokens:,} tokens and the model takes {room:,}: {remedy}"
-        )
-    return inputs
-
-
-def _answers(
-    vlm: "VisionLanguageModel",
-    inputs: dict[str, Any],
-    settings: Settings,
-    arguments: argparse.Namespace,
-) -> tuple["Request", "Request", "Request"]:
-    """Return the unpruned request, the pruned one to time, and the pruned one to show.
-
-    The last two differ only in Triton's interpreter, whose time says nothing about a real run.
-    """
-    from tokensieve.cli._requests import answer
-    from tokensieve.perf.quality.measuring import for_warming_up
-
-    settings.require_fit(vlm.model)
-    on_gpu, backend = vlm.device.type == "cuda", arguments.backend
-    interpreted = backend == "triton" and not on_gpu
-    skips = settings.skipping.reuse is not None or settings.skipping.pixelprune is not None
-    unpruned = Settings.checked(use_cache=True)
-    to_time = _settings(arguments, "auto") if interpreted else settings
-    # A GPU loads and compiles kernels for each request. A CPU only has to touch the weights.
-    say("Warming up on another input of the same size")
-    for each in (unpruned, to_time) if on_gpu else (to_time,):
-        answer(vlm, for_warming_up(inputs), each, most_tokens=2)
-    if to_time.for_timing(vlm.model).skipping.always_runs:
-        say("Both requests attend to all the encoder's windows in one call, unlike transformers")
-    say("Answering without pruning")
-    plain = answer(vlm, inputs, unpruned)
-    shared = None if skips else plain
-    by = "the Triton kernels" if on_gpu else "PyTorch code that is tuned for CPUs"
-    say(f"Pruning with {'the reference' if backend == 'reference' else by}")
-    timed = answer(vlm, inputs, to_time, shared)
-    if not interpreted:
-        return plain, timed, timed
-    say("Pruning with the Triton kernels, which are not timed in the interpreter")
-    if skips:
-        say("The encoder's attention alone stays on the CPU path: it would take hours to interpret")
-        settings = replace(settings, skipping=settings.skipping._replace(attention_backend="auto"))
-    with kernels_on(vlm.device):
-        return plain, timed, answer(vlm, inputs, settings, shared)
-
-
-def _report(
-    plain: "Request", timed: "Request", ours: "Request", is_video: bool, device: torch.device
-) -> None:
-    def times(name: str) -> str:
-        return " -> ".join(f"{getattr(request, name) * 1e3:,.0f} ms" for request in (plain, timed))
-
-    (mask,), kept = ours.pruned.masks, ours.pruned.kept
-    counts = " ".join(map(str, mask.sum(1).tolist()))
-    show(f"{'Video' if is_video else 'Image'} tokens:  {mask.numel():,} -> {int(mask.sum()):,}")
-    if is_video:
-        show(f"Kept by frame: {counts}")
-    elif len(mask) > 1:
-        show(f"Kept by tile:  {counts} (global view last)")
-    show(f"Prompt tokens: {kept.numel():,} -> {int(kept.sum()):,}")
-    computed = f"{ours.pruned.computed:.0%} of the patches computed, over all blocks"
-    show(f"Encoder:       {times('encoding')} ({computed})")
-    show(f"Prefill:       {times('prefill')} (language model only, on {device})")
-    gain = plain.first_token / timed.first_token
-    show(f"First token:   {times('first_token')} ({gain:.2f}x as fast, encoder included)")
-    spans = (f"{x.answering * 1e3:,.0f} ms for {x.tokens} tokens" for x in (plain, timed))
-    show(f"Answering:     {' -> '.join(spans)} (prefill included)")
-    show(f"Unpruned:      {plain.text}")
-    show(f"Answer:        {ours.text}")
 
 
 def _validate(arguments: argparse.Namespace) -> None:

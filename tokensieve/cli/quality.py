@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tokensieve import patch_reuse
+from tokensieve._console import CommandError, show, write_file
 from tokensieve.cli import _common, prune
-from tokensieve.cli._common import CommandError
+from tokensieve.evaluation.quality import progress, tables
+from tokensieve.evaluation.quality.summary import Json
 from tokensieve.integrations.transformers._options import Settings
 from tokensieve.perf.harness import results_file
-from tokensieve.perf.quality import progress, tables
-from tokensieve.perf.quality.summary import Json
 
 _LEAST = {"pairs": 1, "frames": 1, "timed": 0, "answer_tokens": 1, "seed": 0}
 
@@ -26,12 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source("--group", nargs="+", metavar="NAME", help="only these groups of generated questions")
     source("--show", type=Path, metavar="FILE", help="measure nothing, and print a results file")
     add("--pairs", type=int, metavar="N", help="the first N questions (default: all, or 216)")
-    add("--p", dest="pairs", type=int, help=argparse.SUPPRESS)  # Released before --plot was.
     add("--seed", type=int, default=0, help="of the generated questions (default: 0)")
     add("--frames", type=int, default=8, metavar="N", help="frames of a video (default: 8)")
 
     add("--model", default=prune.DEFAULT_MODEL, help="a name or folder (default: %(default)s)")
-    prune.keep_short_model(parser)
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
@@ -72,12 +70,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _validate(arguments)
     results = _stored(arguments.show) if arguments.show else _measured(arguments)
-    _common.show(tables.render(results))
+    show(tables.render(results))
     if arguments.plot:
-        plot = importlib.import_module("tokensieve.perf.quality.plot")
+        plot = importlib.import_module("tokensieve.evaluation.quality.plot")
         if not plot.points(results):
             raise CommandError("there is nothing to plot, as that takes known answers and times")
-        _common.write_file(arguments.plot, plot.render(results, arguments.plot.suffix[1:].lower()))
+        write_file(arguments.plot, plot.render(results, arguments.plot.suffix[1:].lower()))
     return 0
 
 
@@ -116,9 +114,9 @@ def _measured(arguments: argparse.Namespace) -> Json:
     if device.type == "cuda":
         _common.prepare_triton(device)
     own = {text: _method(text) for text in arguments.method}
-    from tokensieve.cli import _quality_run  # It imports the extras.
+    from tokensieve.evaluation.quality.run import measure  # It imports the extras.
 
-    return _quality_run.measure(arguments, own, device)
+    return measure(arguments, own, device)
 
 
 def _method(text: str) -> Callable[..., Any]:

@@ -5,9 +5,9 @@ import math
 import tempfile
 import time
 
+from tokensieve._console import CommandError, say, show
 from tokensieve.autotune import store
 from tokensieve.cli import _common, _own_case
-from tokensieve.cli._common import CommandError, say, show
 from tokensieve.perf.harness import bench, suite, tune
 from tokensieve.perf.harness.meter import Meter
 from tokensieve.perf.harness.suite import Workload

@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 
 from tokensieve import _vendor
+from tokensieve._console import CommandError, show
 from tokensieve._vendor import _hub
 from tokensieve.cli import _common
-from tokensieve.cli._common import CommandError
 from tokensieve.perf.harness import suite
 
 
@@ -36,8 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise CommandError(f"cannot write {folder}: {error.strerror}") from error
     (test,) = (folder / path for path in files if path.name == "test_parity.py")
-    _common.show(f"Wrote {len(files)} files to {folder}. To check them, run")
-    _common.show(f"    pytest {shlex.quote(str(test))}")
+    show(f"Wrote {len(files)} files to {folder}. To check them, run")
+    show(f"    pytest {shlex.quote(str(test))}")
     return 0
 
 

@@ -68,7 +68,7 @@ def prune_inputs(
             computes a video's patch if its pixel values changed by more than this, or once a
             change elsewhere has reached it through attention.
         reuse_tolerance: How far a reused patch's attention output may move, relative to its norm,
-            before the patch is computed after all. The default is 0.5. Above that, the model may
+            before the patch is computed after all. The default is 0.4. Above that, the model may
             answer from an earlier frame.
         keep_last: Whether the last token of each frame or tile always stays. It counts towards the
             budget.

@@ -68,9 +68,9 @@ def _generate(own: Callable[..., Any] | None, model: Any, /, *arguments: Any, **
     call = _Call(model, dict(zip(names, arguments, strict=False), **named))
     if (ids := call.given.pop("inputs", None)) is not None:
         call.given["input_ids"] = ids
-    shown = call.given.get("input_ids")
-    record = None if shown is None else call.rewrite()
-    return plain(*arguments, **named) if record is None else call.run(plain, shown, record)
+    if (shown := call.given.get("input_ids")) is None or (record := call.rewrite()) is None:
+        return plain(*arguments, **named)
+    return call.run(plain, shown, record)
 
 
 @dataclass

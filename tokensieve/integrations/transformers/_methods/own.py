@@ -62,8 +62,9 @@ class Own(Method):
         facts = dict(zip(_FACTS, values, strict=True))
         given = {name: facts[name] for name in self.wanted}
         given |= {} if count is None else {"keep": count}
+        writes = tokens._version, text._version
         result = self.function(tokens, **given, **self.options)
-        if tokens._version or text._version:
+        if (tokens._version, text._version) != writes:
             raise ValueError(
                 "method must not write to its tokens or its text. To change the features, return "
                 "them in a pair with the mask or the indices"

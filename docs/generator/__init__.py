@@ -1,0 +1,1 @@
+"""Write the tables and plots of the docs from the results in `perf/results`, for `make docs`."""

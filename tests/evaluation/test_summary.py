@@ -1,0 +1,101 @@
+"""The intervals, the verdict, the tables and the plot, on results that are made up."""
+
+import numpy as np
+import pytest
+import torch
+
+from tokensieve.evaluation.quality import plot, summary, tables
+from tokensieve.perf.harness import results_file
+
+
+def results(count, unpruned=0, no_picture=None, **settings):
+    """Each setting is its number of wrong answers, which come first, and its seconds."""
+    blind = count if no_picture is None else no_picture
+    settings = {"unpruned": (unpruned, 8), "no picture": (blind, 0.1), **settings}
+    record = {"group": "clips", "kind": "events", "is_video": True, "right_answers": ["True"]}
+    made = results_file.new("quality", torch.device("cpu"))
+    record["environment"] = made["environment"]
+
+    def variant(name, right):
+        return {"method": name, "q": 0, "right": right, "answer": str(right), "kept": 9, "kl": 0.5}
+
+    pairs = [
+        record | {"variants": [variant(name, n >= wrong) for name, (wrong, _) in settings.items()]}
+        for n in range(count)
+    ]
+    times = [
+        record
+        | {"variants": [{"method": x, "q": 0, "seconds": s * k} for x, (_, s) in settings.items()]}
+        for k in (0.5, 1, 100)
+    ]
+    run = {"dtype": "float32", "frames": 8, "reuse": 0.08}
+    return made | {"model": "m", "transformers": "5", "run": run, "pairs": pairs, "times": times}
+
+
+def verdict(*arguments, **settings):
+    return summary.verdict(summary.by_group(results(*arguments, **settings))["clips"])
+
+
+@pytest.mark.parametrize(
+    ("right", "count", "expected"),
+    [(81, 263, (0.2553, 0.3662)), (0, 20, (0, 0.1611)), (1, 29, (0.0061, 0.1718))],
+)
+def test_wilsons_interval(right, count, expected):
+    marks = [n < right for n in range(count)]
+    assert summary.interval(marks) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("won", "lost"), [(0.05, 0.05), (0, 0.1), (0.1, 0.4)])
+def test_the_paired_interval_covers_the_true_difference(won, lost):
+    outcomes = np.random.default_rng(0).choice(3, (1000, 36), p=[won, lost, 1 - won - lost])
+    intervals = [summary.paired_interval((x != 1).tolist(), (x != 0).tolist()) for x in outcomes]
+    assert 0.93 < np.mean([low <= won - lost <= high for low, high in intervals]) < 0.995
+
+
+def test_the_verdict_names_the_fastest_that_is_not_clearly_worse():
+    text = verdict(100, fast=(20, 1), good=(1, 2), slow=(0, 4))
+    assert "is **good**. Its first token comes 4.0× as soon" in text
+    assert text.endswith("it answers 99 of 100 rightly, against 100.")
+
+
+def test_the_verdict_says_when_a_large_loss_is_not_ruled_out():
+    text = verdict(36, doubtful=(3, 2), safe=(0, 4))
+    assert "is **doubtful**" in text
+    assert "lose up to 19 answers in 100: there are too few questions to tell" in text
+    assert text.endswith("is **safe**, at 2.0×.")
+
+
+def test_the_fewest_questions_for_a_verdict_are_those_that_can_rule_out_the_margin():
+    fewest = summary.FEWEST_QUESTIONS
+    assert verdict(fewest - 1, good=(0, 2)).startswith("There are too few questions to tell")
+    assert "too few" not in verdict(fewest, good=(0, 2))
+    assert summary.paired_interval(*[[True] * (fewest - 1)] * 2)[0] < -summary.MARGIN
+
+
+def test_there_is_no_recommendation_from_noise():
+    assert verdict(50, bad=(20, 1), level=(0, 7.9)).startswith("Stay with the unpruned model")
+    assert verdict(50, 24, 26, good=(24, 1)).startswith("These questions cannot tell")
+
+
+def test_the_tables():
+    made = results(40, 4, **{"a|b": (14, 2)})
+    text = " ".join(tables.render(made).split())
+    row = r"| a\|b | 26 of 40 | -25 (-38 to -9), worse | 2,000 ms (4.0×) | 9 | 0.500 | 75% |"
+    assert row in text
+    assert r"| unpruned | 36 of 40 | | no picture | 0 of 40 | | a\|b | 26 of 40 |" in text
+    made["times"] = []
+    assert tables.render(made).endswith("No setting has been timed yet.")
+
+
+def test_the_plot_has_each_setting_at_its_time_and_score(monkeypatch):
+    figures = []
+    monkeypatch.setattr(plot.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    plot.render(results(20, mine=(5, 2)), "png")
+    ((panel,),) = (figure.axes for figure in figures)
+    bar, point = (line.get_xydata().tolist() for line in panel.lines[-2:])
+    assert point == [[2, 75]]
+    assert bar == [pytest.approx([2, 53.13], abs=0.01), pytest.approx([2, 88.81], abs=0.01)]
+
+
+def test_a_name_is_not_read_as_a_formula():
+    assert plot.render(results(2, **{r"$\nothing$": (0, 1)}), "png").startswith(b"\x89PNG")

@@ -1,0 +1,124 @@
+"""Ask a model about one image or video under each setting, and time its first token."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokensieve.evaluation import request
+from tokensieve.evaluation.quality.questions import Question
+from tokensieve.evaluation.quality.settings import Setting
+from tokensieve.evaluation.quality.summary import Json
+from tokensieve.integrations.transformers._options import Settings
+from tokensieve.integrations.transformers._result.assembly import Prompts
+
+Inputs = Mapping[str, Any]
+
+
+class Reply(NamedTuple):
+    ids: list[int]
+    log_probabilities: Tensor
+    """The `[tokens, V]` distribution from which each of `ids` was chosen."""
+
+
+@dataclass
+class Examiner:
+    """It asks the questions about one medium, and keeps that medium's features between them."""
+
+    model: Any
+    decode: Callable[[list[int]], str]
+    process: Callable[[str, float], Inputs]
+    """It gives the processor's output for a question and a setting's `share` of the medium."""
+    settings: Sequence[Setting]
+    """The first must be the unpruned model."""
+    _runs: dict[object, Any] = field(default_factory=dict, init=False)
+
+    @torch.inference_mode()
+    def answer(self, question: Question, most_tokens: int) -> Json:
+        """Return each setting's greedy answer, and its distance from the unpruned model's."""
+        process, variants, truth = cache(self.process), list[Json](), None
+        seed = zlib.crc32(f"{question.media.name} {question.text}".encode())
+        for setting in self.settings:
+            inputs, kept = process(question.text, setting.share), 0
+            if setting.share:
+                pruning = pruning_of(setting, seed)
+                pruned = pruning.prune(self._prompts(inputs, setting.share, pruning))
+                inputs, kept = pruned, sum(int(mask.sum()) for mask in pruned.masks)
+            reply = self._reply(inputs, most_tokens)
+            truth, text = truth or reply, self.decode(reply.ids)
+            # KL needs the same text on both sides, so a setting that says something else is then
+            # made to give the unpruned answer.
+            if reply.ids != truth.ids:
+                reply = self._reply(inputs, len(truth.ids), forced=truth.ids)
+            found = {"kept": kept, "answer": text, "right": question.is_right(text)}
+            distance = compare(truth.log_probabilities, reply.log_probabilities)
+            variants.append({"method": setting.method, "q": setting.q, **found, **distance})
+        assert truth is not None
+        return {
+            "answer": variants[0]["answer"],
+            "answer_tokens": len(truth.ids),
+            "tokens": variants[0]["kept"],
+            "variants": variants,
+        }
+
+    @torch.inference_mode()
+    def time(self, question: Question) -> list[Json]:
+        """Time each setting from the processor's output to the first token, sharing nothing."""
+        process, times = cache(self.process), []
+        # A GPU compiles kernels for each setting and shape. A CPU only has to touch the weights.
+        smallest = min((x for x in self.settings if x.share), key=lambda setting: setting.share)
+        for setting in [smallest] if self.model.device.type == "cpu" else self.settings:
+            request.warm_up(self.model, process(question.text, setting.share), pruning_of(setting))
+        for setting in self.settings:
+            inputs = process(question.text, setting.share)
+            seconds = request.answer(self.model, inputs, pruning_of(setting), 1).first_token
+            times.append({"method": setting.method, "q": setting.q, "seconds": round(seconds, 5)})
+        return times
+
+    def _prompts(self, inputs: Inputs, share: float, pruning: Settings) -> Prompts:
+        """Run the vision encoder, unless an earlier setting or question gave it the same work."""
+        key = share, pruning.skipping
+        prompts = pruning.encode(self.model, inputs, run=self._runs.get(key))
+        self._runs[key] = prompts.run
+        return prompts
+
+    def _reply(self, inputs: Inputs, most_tokens: int, forced: Sequence[int] = ()) -> Reply:
+        start = inputs["input_ids"].shape[1]
+        room = self.model.config.get_text_config().max_position_embeddings - most_tokens
+        if start > room:  # Most models would answer anyway, and badly.
+            raise ValueError(
+                f"the prompt needs {start:,} tokens and the model takes {room:,}: lower --frames "
+                "or --answer-tokens"
+            )
+        output = self.model.generate(
+            **{"use_cache": True, **inputs},
+            max_new_tokens=most_tokens,
+            do_sample=False,
+            num_beams=1,
+            prefix_allowed_tokens_fn=(lambda _, ids: [forced[len(ids) - start]])
+            if forced
+            else None,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        logits = torch.cat(output.logits).double()
+        return Reply(output.sequences[0, start:].tolist(), logits.log_softmax(1))
+
+
+def pruning_of(setting: Setting, seed: int = 0) -> Settings:
+    """Check a setting's keywords as `prune_inputs` does. Only random pruning uses `seed`."""
+    options = dict(setting.options)
+    if options.get("method") == "random":
+        options["seed"] = seed
+    return Settings.checked(**options, use_cache=True)
+
+
+def compare(truth: Tensor, found: Tensor) -> dict[str, float]:
+    """Return the mean KL(truth ‖ found) and top-1 agreement of `[tokens, V]` log-probabilities."""
+    divergence = (truth.exp() * (truth - found)).sum(1)
+    agrees = truth.argmax(1) == found.argmax(1)
+    return {"kl": float(divergence.mean()), "agreement": float(agrees.double().mean())}

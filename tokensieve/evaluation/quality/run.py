@@ -1,0 +1,186 @@
+"""Carry out a run of `tokensieve quality`, and save its progress after each question."""
+
+import argparse
+import hashlib
+import json
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tokensieve._console import CommandError, say, write_file
+from tokensieve.autotune import store
+from tokensieve.evaluation.media import photo, video
+from tokensieve.evaluation.quality import plan as planning
+from tokensieve.evaluation.quality import settings
+from tokensieve.evaluation.quality.measuring import Examiner, pruning_of
+from tokensieve.evaluation.quality.plan import Planned
+from tokensieve.evaluation.quality.progress import ANSWERS, TIMES, Progress
+from tokensieve.evaluation.quality.settings import OwnMethods, Setting
+from tokensieve.evaluation.quality.summary import Json
+from tokensieve.evaluation.vlm import VisionLanguageModel, usual_dtype
+from tokensieve.perf.harness import results_file
+
+
+def measure(arguments: argparse.Namespace, own: OwnMethods, device: torch.device) -> Json:
+    """Return the results, of which only those that an earlier run lacks are measured."""
+    plan = planning.from_file(arguments) if arguments.data else []
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype else usual_dtype(device)
+    vlm = VisionLanguageModel(arguments.model, device, dtype)
+    with tempfile.TemporaryDirectory(prefix="tokensieve-") as folder:
+        plan = plan or planning.from_seed(arguments, Path(folder), vlm.takes_video)
+        return _Run(arguments, own, vlm).carry_out(plan)
+
+
+@dataclass
+class _Run:
+    arguments: argparse.Namespace
+    own: OwnMethods
+    vlm: VisionLanguageModel
+
+    def carry_out(self, plan: list[Planned]) -> Json:
+        for planned in plan:
+            self._require_askable(planned)
+        plans = {ANSWERS: plan, TIMES: planning.to_time(plan, self.arguments.timed)}
+        header = self._header()
+        progress = Progress(header, {part: [x.describe() for x in plans[part]] for part in plans})
+        file = self.arguments.json or self._file_in_the_cache(header)
+        try:
+            if progress.resume(file):
+                say(f"Going on from {file}. Delete it to measure everything again.")
+        except ValueError as error:
+            raise CommandError(str(error)) from error
+
+        def work(part: str, verb: str, task: Callable[[Examiner, Planned], Json]) -> None:
+            for places in _by_medium(plans[part], progress.missing(part)):
+                examiner = self._examiner(plans[part][places[0]])
+                for place in places:
+                    planned = plans[part][place]
+                    say(f"{verb} {place + 1} of {len(plans[part])}: {planned.question.media.name}")
+                    try:
+                        progress.add(part, place, task(examiner, planned))
+                    except (TypeError, ValueError) as error:  # A method or the processor refused.
+                        raise CommandError(f"{self._name(planned)}: {error}") from error
+                    write_file(file, results_file.encode(progress.results))
+
+        if self.arguments.only != "times":
+            work(ANSWERS, "Answering", lambda x, y: x.answer(y.question, self._most_tokens))
+        if self.arguments.only != "answers":
+            work(TIMES, "Timing", lambda x, y: {"variants": x.time(y.question)})
+        write_file(file, results_file.encode(progress.results))
+        if not self.arguments.json and progress.results["finished"]:
+            file.unlink()
+        return progress.results
+
+    @property
+    def _most_tokens(self) -> int:
+        return self.arguments.answer_tokens or (64 if self.arguments.data else 12)
+
+    def _name(self, planned: Planned) -> str:
+        line = planned.question.line
+        return f"{self.arguments.data}: line {line}" if line else planned.question.media.name
+
+    def _require_askable(self, planned: Planned) -> None:
+        if planned.is_video and not self.vlm.takes_video:
+            raise CommandError(f"{self._name(planned)}: {self.vlm.name} takes no video")
+        if token := self.vlm.reserved_in(planned.question.text):
+            raise CommandError(
+                f"{self._name(planned)}: the question must not contain {token}, which the model "
+                "reserves"
+            )
+
+    def _header(self) -> Json:
+        arguments = self.arguments
+        files = {text: Path(text.rpartition(":")[0]) for text in self.own}
+        weights = Path(arguments.model).glob("*.safetensors")
+        run = {
+            "dtype": str(self.vlm.dtype).removeprefix("torch."),
+            "answer_tokens": self._most_tokens,
+            **{name: getattr(arguments, name) for name in ("frames", "q", "reuse", "threshold")},
+            "reuse_tolerance": f"{arguments.reuse_tolerance:g}",  # JSON has no infinity.
+            "settings": arguments.setting and sorted(set(arguments.setting)),
+            # A method that was edited, or a model that was trained on, must not reuse old answers.
+            "methods": {text: planning.digest(file) for text, file in files.items()},
+            "weights_modified": max((file.stat().st_mtime for file in weights), default=None),
+        }
+        versions = {"model": arguments.model, "transformers": transformers.__version__}
+        return results_file.new("quality", self.vlm.device) | versions | {"run": run}
+
+    def _file_in_the_cache(self, header: Json) -> Path:
+        """Without `--json`, the progress is kept there until the run is finished."""
+        asked = [
+            str(getattr(self.arguments, x)) for x in ("data", "clip", "group", "seed", "pairs")
+        ]
+        identity = json.dumps([header["model"], header["run"], asked])
+        folder = store.folder().parent / "quality"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CommandError(f"cannot write {folder}: {error.strerror}. Give --json") from error
+        return folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+
+    @cached_property
+    def _settings(self) -> dict[bool, list[Setting]]:
+        """The settings that this model takes, for videos under True and for images under False."""
+        arguments, qs = self.arguments, list(dict.fromkeys(self.arguments.q))
+        reuse = {"reuse": arguments.reuse, "reuse_tolerance": arguments.reuse_tolerance}
+        wanted = {
+            True: settings.for_videos(qs, reuse, self.own) * self.vlm.takes_video,
+            False: settings.for_images(qs, arguments.threshold, self.own),
+        }
+        if arguments.setting:
+            wanted = _named(wanted, arguments.setting)
+        say(f"Loading {self.vlm.name}")
+        return {is_video: list(filter(self._fits, listed)) for is_video, listed in wanted.items()}
+
+    def _fits(self, setting: Setting) -> bool:
+        try:
+            pruning_of(setting).require_fit(self.vlm.model)
+        except TypeError as error:
+            say(f"Leaving out {setting.method}: {error}")
+            return False
+        return True
+
+    def _examiner(self, planned: Planned) -> Examiner:
+        question, vlm = planned.question, self.vlm
+        if question.draw:
+            question.draw()
+        clip = cache(lambda count: video.read(question.media, count))
+        picture = None if planned.is_video else photo.read(question.media)
+
+        def process(text: str, share: float) -> dict[str, Any]:
+            if not share:
+                return vlm.process(None, text)
+            if not planned.is_video:
+                return vlm.process(picture, text, share)
+            count = len(clip(self.arguments.frames).frames)
+            # Some processors take frames in pairs, and refuse a single one.
+            return vlm.process(clip(max(math.ceil(count * share), min(count, 2))), text)
+
+        listed = self._settings[planned.is_video]
+        return Examiner(vlm.model, vlm.decode, process, listed)
+
+
+def _named(wanted: dict[bool, list[Setting]], names: list[str]) -> dict[bool, list[Setting]]:
+    """Keep the settings of these names, and the two that a verdict needs."""
+    known = dict.fromkeys(setting.method for listed in wanted.values() for setting in listed)
+    if unknown := [name for name in names if name not in known]:
+        raise CommandError(
+            f"--setting must be among {', '.join(map(repr, known))}, got {unknown[0]!r}"
+        )
+    kept = {settings.UNPRUNED, settings.NO_PICTURE, *names}
+    return {key: [x for x in listed if x.method in kept] for key, listed in wanted.items()}
+
+
+def _by_medium(plan: list[Planned], places: list[int]) -> list[list[int]]:
+    """Bring together the questions about each medium, wherever they stand, to encode it once."""
+    together: dict[Path, list[int]] = {}
+    for place in places:
+        together.setdefault(plan[place].question.media, []).append(place)
+    return list(together.values())

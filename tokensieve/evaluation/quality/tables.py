@@ -1,0 +1,78 @@
+"""Markdown from the results of `tokensieve quality`: the tables, and then the verdicts."""
+
+import statistics
+from collections.abc import Iterator
+
+from tokensieve.evaluation.quality import summary, version1
+from tokensieve.evaluation.quality.settings import UNPRUNED
+from tokensieve.evaluation.quality.summary import Json, Row
+from tokensieve.perf.harness import results_file
+from tokensieve.perf.output.report import table
+
+HEADERS = ["Setting", "Right", "Against unpruned, in points", "First token", "Tokens", "KL", "Same"]
+
+
+def render(results: Json) -> str:
+    if results["version"] == 1:
+        return version1.render(results)
+    groups = summary.by_group(results)
+    chosen = ", with chosen settings" if results["run"].get("settings") else ""
+    title = f"## On {results['environment']['gpu'] or 'a CPU'}{chosen}"
+    parts = [title, " ".join(_provenance(results))]
+    for group, rows in groups.items():
+        cells = [_cells(row, rows[UNPRUNED]) for row in rows.values()]
+        parts += [f"### {group[:1].upper()}{group[1:]}", table(HEADERS, cells)]
+    known = [pair for pair in results["pairs"] if pair["right_answers"]]
+    if kinds := summary.grouped(known, "kind"):
+        parts += ["### Right answers by kind of question", _by_kind(kinds)]
+    if verdicts := [f"- **{group}:** {summary.verdict(rows)}" for group, rows in groups.items()]:
+        parts += ["### Verdict", "\n".join(verdicts)]
+    return "\n\n".join(parts)
+
+
+def _provenance(results: Json) -> Iterator[str]:
+    run, pairs, times = results["run"], results["pairs"], results["times"]
+    yield f"The model is `{results['model']}` in {run['dtype']},"
+    yield f"on transformers {results['transformers']}."
+    if any(pair["is_video"] for pair in pairs):
+        yield f"Videos have up to {run['frames']} frames."
+    rows = {variant["method"] for pair in pairs for variant in pair["variants"]}
+    if any(name.startswith("reuse") for name in rows):
+        # A file that names no tolerance is from a release in which no change spread.
+        tolerance = run.get("reuse_tolerance", "inf")
+        yield f"Patch reuse has a threshold of {run['reuse']:g} and a tolerance of {tolerance}."
+    if any(name.startswith("PixelPrune") for name in rows):
+        yield f"PixelPrune has a threshold of {run['threshold']:g}."
+    for verb, records in (("answered", pairs), ("timed", times)):
+        places = dict.fromkeys(results_file.describe(record["environment"]) for record in records)
+        yield f"Questions {verb}: {len(records)}" + "".join(f" ({x})" for x in places) + "."
+
+
+def _cells(row: Row, unpruned: Row) -> list[str]:
+    gain = time = ""
+    if row.marks and row is not unpruned:
+        mean = statistics.fmean(row.marks) - statistics.fmean(unpruned.marks)
+        gain = "{:+.0f} ({:+.0f} to {:+.0f})".format(*(100 * x for x in (mean, *row.gain)))
+        gain += ", worse" if row.is_clearly_worse else ""
+    if row.seconds and unpruned.seconds:
+        time = f"{1e3 * row.seconds:,.0f} ms ({unpruned.seconds / row.seconds:.1f}×)"
+    same = statistics.fmean(
+        ours["answer"] == theirs["answer"]
+        for ours, theirs in zip(row.variants, row.unpruned, strict=True)
+    )
+    return [
+        row.name,
+        row.score if row.marks else "not known",
+        gain,
+        time or "not measured",
+        f"{row.mean('kept'):,.0f}",
+        f"{row.mean('kl'):.3f}",
+        f"{same:.0%}",
+    ]
+
+
+def _by_kind(kinds: dict[str, list[Json]]) -> str:
+    columns = [summary.rows(pairs) for pairs in kinds.values()]
+    names = dict.fromkeys(name for rows in columns for name in rows)
+    cells = [[x, *(rows[x].score if x in rows else "" for rows in columns)] for x in names]
+    return table(["Setting", *kinds], cells)
