@@ -322,21 +322,21 @@ def test_what_is_transparent_comes_out_white_as_in_a_photo(tmp_path, name, codec
     np.testing.assert_allclose(levels, [[0, 127, 255]] * 3, atol=6)
 
 
-@pytest.mark.parametrize(
-    ("name", "codec", "tags"),
-    [
-        *(("a.mp4", "libx264", {"colorspace": matrix}) for matrix in (8, 10, 11, 12, 13, 14)),
-        ("a.webm", "libvpx-vp9", {"colorspace": 3}),
-        ("a.mp4", "libx264", {"colorspace": 14, "color_trc": 16, "color_primaries": 9}),
-    ],
-)
-def test_a_rare_colour_tag_is_no_damage(tmp_path, name, codec, tags):
+def grey_video(path, codec, matrix):
     grey = (av.VideoFrame.from_ndarray(np.full((48, 32), 128, np.uint8), "yuv420p") for _ in "ab")
-    pixels = np.stack(
-        _video.read(write_frames(tmp_path / name, codec, "yuv420p", grey, **tags), 2)[0]
-    )
+    return write_frames(path, codec, "yuv420p", grey, colorspace=matrix)
+
+
+def test_a_reserved_colour_tag_is_no_damage(tmp_path):
+    pixels = np.stack(_video.read(grey_video(tmp_path / "a.webm", "libvpx-vp9", 3), 2)[0])
     assert np.ptp(pixels) < 4
-    assert "color_trc" in tags or abs(pixels.mean() - 130) < 3
+    assert abs(pixels.mean() - 130) < 3
+
+
+@pytest.mark.parametrize("matrix", [8, 10, 11, 12, 13, 14])
+def test_colours_that_would_come_out_wrong_are_refused(tmp_path, matrix):
+    with pytest.raises(CommandError, match=f"matrix has the H.273 code {matrix}"):
+        _video.read(grey_video(tmp_path / "a.mp4", "libx264", matrix), 2)
 
 
 def test_a_palette_can_be_transparent():

@@ -117,6 +117,7 @@ CHANGES = {
     "replaced": lambda model: model.load_state_dict(tiny(1, 5).state_dict(), assign=True),
     "a module": lambda model: setattr(model.llm.layers[0], "mlp", torch.nn.Identity()),
     "a hook": lambda model: model.llm.register_forward_hook(lambda *_: None),
+    "a scale": lambda model: setattr(model.llm.layers[0].self_attn, "scaling", 0.1),
     "training": lambda model: model.train(),
 }
 

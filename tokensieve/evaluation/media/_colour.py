@@ -9,20 +9,24 @@ from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc, VideoRefo
 from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngImageFile
 
+from tokensieve._console import CommandError
+
 SRGB = ColorTrc.IEC61966_2_1
 HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG.
 WIDE_GAMUTS = (ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432)
-# The H.273 codes of the colour matrices that PyAV converts. It refuses the others, so BT.709 stands
-# in for them, or BT.2020 for ICtCp and the matrices of constant luminance.
-MATRICES, HDR_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9), (10, 13, 14)
+# The H.273 codes of the colour matrices that PyAV converts. Code 3 is reserved, so it says nothing.
+MATRICES, RESERVED_MATRIX = (0, 1, 2, 4, 5, 6, 7, 9), 3
 _REFORMATTER = VideoReformatter()  # Shared, as its colour table takes seconds to build.
 
 
 def frame_to_srgb(frame: av.VideoFrame) -> Image.Image:
     """What is transparent comes out white. This may correct the colour tags of `frame`."""
-    if frame.colorspace not in MATRICES:
-        frame.colorspace = (
-            Colorspace.BT2020 if frame.colorspace in HDR_MATRICES else Colorspace.ITU709
+    if frame.colorspace == RESERVED_MATRIX:
+        frame.colorspace = Colorspace.ITU709
+    elif frame.colorspace not in MATRICES:
+        raise CommandError(
+            f"PyAV cannot convert colours whose matrix has the H.273 code {frame.colorspace}, "
+            "as YCgCo and ICtCp do: convert the file to BT.709"
         )
     image: Image.Image = (_narrowed(frame) if frame.color_trc in HDR else frame).to_image()
     if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
