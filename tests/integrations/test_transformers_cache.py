@@ -28,8 +28,10 @@ every_family = pytest.mark.parametrize("kind", vlms.kinds(quick=["qwen2_vl", "ll
 def enabled(kind, **options):
     model = vlms.load(kind)[0]
     enable_pruning(model, **options or OPTIONS)
-    yield model
-    disable_pruning(model)
+    try:
+        yield model
+    finally:
+        disable_pruning(model)
 
 
 def followed_by(inputs, more):
@@ -77,6 +79,23 @@ def test_a_second_turn_takes_the_processors_own_output_or_only_its_ids(kind, pro
     short = followed_by(text_of(pruned), torch.cat([first.sequences[:, -3:], new], 1))
     for turn in (whole, text_of(whole), short):
         assert_generate_alike(generate(model, turn, **{NAME: copy.deepcopy(first[NAME])}), expected)
+
+
+@pytest.mark.parametrize("kind", vlms.kinds(["llava", "qwen2_vl", "qwen3_5"]))
+@pytest.mark.parametrize("said", [[], [0, 7, 7, 7], [0, 1]], ids=["left out", "changed", "cut"])
+def test_ids_that_depart_from_the_answer_go_on_from_where_they_agree(kind, said):
+    inputs = vlms.process(kind, MIXED)
+    with enabled(kind) as model:
+        first = model.generate(**inputs, max_new_tokens=5, return_dict_in_generate=True)
+        answer = first.sequences[0, -5:].tolist()
+        turn = followed_by(inputs, torch.tensor([[*(answer[x] if x < 5 else x for x in said), 40]]))
+        if kind == "qwen3_5":  # Its recurrent state cannot go back.
+            with pytest.raises(ValueError, match="cannot go on from a cache of this kind"):
+                generate(model, turn, **{NAME: first[NAME]})
+        else:
+            assert_generate_alike(
+                generate(model, turn, **{NAME: first[NAME]}), generate(model, turn)
+            )
 
 
 @settings(max_examples=12)
@@ -145,12 +164,13 @@ def test_what_a_pruned_cache_cannot_serve_is_refused():
         with_an_image = torch.cat([ids, inputs["input_ids"]], 1)
         for turn, message in [
             ({"input_ids": ids[:, -4:]}, "unless input_ids hold that prompt"),
-            ({"input_ids": ids[:, :-4]}, "unless input_ids hold that prompt"),
+            ({"input_ids": ids[:, :-7]}, "unless input_ids hold that prompt"),
             (other, "unless input_ids hold that prompt"),
-            ({"input_ids": with_an_image, "pixel_values": other["pixel_values"]}, "to new images"),
+            ({"input_ids": with_an_image}, "one image token for each of the 0 from pixel_values"),
+            ({"input_ids": with_an_image.repeat(2, 1)}, "must be of one conversation, got 2"),
         ]:
             with pytest.raises(ValueError, match=message):
-                model.generate(**turn, **cache, max_new_tokens=1)
+                model.generate(**turn, **copy.deepcopy(cache), max_new_tokens=1)
         with pytest.raises(ValueError, match="these repeat a part of the pruned prompt"):
             model(input_ids=ids[:, first[NAME].get_seq_length() :], **cache)
         first[NAME].crop(-5)

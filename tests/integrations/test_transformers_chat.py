@@ -150,7 +150,7 @@ def test_bad_arguments():
         ((output, "Why?"), TypeError, "new must be the processor's output, got str"),
         ((output, chat.tokenizer("Why?")), TypeError, 'return_tensors="pt"'),
         ((output, new.input_ids.repeat(2, 1)), ValueError, "each of the 1 prompts, got 2"),
-        ((output, chat.whole), ValueError, "only the text that follows the answer"),
+        ((output, chat.whole["input_ids"]), ValueError, "token for each of the 0 from pixel"),
     ]:
         with pytest.raises(error, match=message):
             chat.pruned.extend(chat.model, *arguments)

@@ -84,7 +84,8 @@ def test_reuse_gives_the_oracles_features_in_a_padded_batch_of_mixed_media(kind)
         pruned = prune_inputs(model, inputs, **options)
         with tower_oracle.skipping(model, inputs, words, pruned, **options) as masks:
             assert_features_alike(pruned, prune_inputs(model, inputs))
-        assert pruned.computed == pytest.approx(share(masks))
+        videos = [x.computed.flatten() for x in pruned._media if x.layout.is_video]
+        assert float(torch.cat(videos).mean()) == pytest.approx(share(masks))
         spread_in_part.append(share(masks, 0) < share(masks) < 1)
     assert any(spread_in_part)
     assert 0.2 < share(masks, 0) == share(masks, -1) < 0.8

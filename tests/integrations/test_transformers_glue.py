@@ -127,7 +127,8 @@ def test_reuse_adds_one_sync_and_one_for_each_block_whatever_the_batch(monkeypat
                 pruned = prune_inputs(model, inputs, **options)
             syncs.append(Counter(gpu.syncs))
         assert pruned.computed < 1
-        assert syncs[1] - syncs[0] == {"cpu": 1 + len(parts(model)[1])}
+        compares_images = (kind, prompts) == ("llava_onevision", BATCH)  # In a call of their own.
+        assert syncs[1] - syncs[0] == {"cpu": 1 + len(parts(model)[1]) + compares_images}
 
 
 class LiveBytes(TorchDispatchMode):

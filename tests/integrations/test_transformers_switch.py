@@ -85,8 +85,7 @@ def test_del_frees_the_weights_at_once_and_a_pickled_model_still_prunes():
     model, inputs = vlms.load.__wrapped__("llava")[0], vlms.process("llava", MIXED)
     enable_pruning(model, **OPTIONS, reuse=0.08)
     loaded = pickle.loads(pickle.dumps(model))
-    with pytest.warns(UserWarning, match="reuse skipped nothing"):
-        assert_generate_alike(generate(loaded, inputs), generate(model, inputs))
+    assert_generate_alike(generate(loaded, inputs), generate(model, inputs))
     weight, method = weakref.ref(model.lm_head.weight), model.generate
     with without_collection():
         del model

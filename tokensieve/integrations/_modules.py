@@ -1,7 +1,7 @@
-"""Find the model that an integration is to change, and stand in for one of its methods."""
+"""Find the model that an integration is to change, watch it, and stand in for its methods."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,19 @@ def unwrapped(name: str, model: object) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{name} must be a torch module, got {type(model).__name__}")
     return getattr(model, "_orig_mod", model)
+
+
+def plain_values(model: nn.Module) -> Hashable:
+    """Return the numbers, flags and names in a model's modules, such as an adapter's scale."""
+
+    def plain(value: object) -> Hashable:
+        if isinstance(value, dict):
+            return tuple((name, found) for name, x in value.items() if (found := plain(x)))
+        if isinstance(value, list):
+            return tuple(map(plain, value))
+        return repr(value) if isinstance(value, int | float | str) else None
+
+    return tuple(plain(vars(module)) for module in model.modules())
 
 
 class StandIn:

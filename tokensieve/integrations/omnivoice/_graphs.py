@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from tokensieve.integrations._modules import plain_values
+
 _CAPTURING = threading.Lock()  # PyTorch allows one capture at a time in a process.
 
 Work = TypeVar("Work", bound=Callable[[], None])
@@ -141,15 +143,4 @@ def _state_of(model: nn.Module) -> Hashable:
         (id(m), m.training, id(vars(m).get("forward")), *m._forward_pre_hooks, *m._forward_hooks)
         for m in model.modules()
     )
-    return weights, modules, tuple(map(_plain_values, map(vars, model.modules())))
-
-
-def _plain_values(value: object) -> Hashable:
-    """Return the numbers, flags and names in a module's attributes, such as an adapter's scale."""
-    if isinstance(value, dict):
-        return tuple(
-            (name, _plain_values(part)) for name, part in value.items() if part is not None
-        )
-    if isinstance(value, list):
-        return tuple(map(_plain_values, value))
-    return repr(value) if isinstance(value, int | float | str) else None
+    return weights, modules, plain_values(model)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from tokensieve._ops import Backend
+from tokensieve.integrations.transformers._encoder.patch_cache import PatchCache
 from tokensieve.integrations.transformers._generation.switch import (
     disable_pruning,
     enable_pruning,
@@ -23,7 +24,14 @@ from tokensieve.integrations.transformers._options import Settings
 from tokensieve.integrations.transformers._result.drawing import draw_mask
 from tokensieve.integrations.transformers._result.pruned_inputs import PrunedInputs
 
-__all__ = ["PrunedInputs", "disable_pruning", "draw_mask", "enable_pruning", "prune_inputs"]
+__all__ = [
+    "PatchCache",
+    "PrunedInputs",
+    "disable_pruning",
+    "draw_mask",
+    "enable_pruning",
+    "prune_inputs",
+]
 
 _Name = Literal["vidcom2", "cdpruner", "evs", "divprune", "pixelprune", "random", "uniform"]
 
@@ -65,11 +73,13 @@ def prune_inputs(
 
     Keyword Args:
         reuse: A threshold, such as 0.08, that turns on patch reuse. The vision encoder then
-            computes a video's patch if its pixel values changed by more than this, or once a
-            change elsewhere has reached it through attention.
+            computes a patch if its pixel values changed by more than this since the frame before,
+            or since the prompt's last image of that size, or once a change elsewhere has reached
+            it through attention.
         reuse_tolerance: How far a reused patch's attention output may move, relative to its norm,
             before the patch is computed after all. The default is 0.4. Above that, the model may
             answer from an earlier frame.
+        patch_cache: A `PatchCache`, with which reuse goes on from earlier calls. It turns on reuse.
         keep_last: Whether the last token of each frame or tile always stays. It counts towards the
             budget.
         positions: `"kept"` leaves each token its position, and `"compact"` numbers the kept tokens

@@ -43,6 +43,14 @@ def media_in(model: Any, ids: Tensor) -> bool:
     return any((ids == x).any() for x in _placeholders(model))
 
 
+def one_conversation(prompts: int) -> None:
+    if prompts > 1:
+        raise ValueError(
+            f"a later turn with images or videos must be of one conversation, got {prompts}. "
+            "For a batch, give the whole conversations and no cache"
+        )
+
+
 def padding_id(model: Any) -> int:
     """Return a token for padding that is neither a placeholder nor a word.
 

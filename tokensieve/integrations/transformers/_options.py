@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokensieve import _pixels, _validate
 from tokensieve.integrations.transformers import _checks, _methods
 from tokensieve.integrations.transformers._encoder import run as encoder_run
+from tokensieve.integrations.transformers._encoder.patch_cache import PatchCache
 from tokensieve.integrations.transformers._encoder.skipping import Skipping
 from tokensieve.integrations.transformers._families import registry
 from tokensieve.integrations.transformers._methods import own
@@ -22,6 +23,7 @@ from tokensieve.integrations.transformers._result.pruned_inputs import PrunedInp
 _SHARED = {
     "reuse": None,
     "reuse_tolerance": None,
+    "patch_cache": None,
     "keep_last": False,
     "positions": "kept",
     "question": None,
@@ -30,21 +32,15 @@ _SHARED = {
 }
 
 
-class _Need(NamedTuple):
-    is_met: Callable[[Item], bool]
-    why: str
-
-
-_FRAMES = _Need(
-    lambda item: item.has_later_frames,
-    "it compares the frames of a video, and this request has no video of several frames. "
+_DEFAULT_REUSE = 0.08
+# Each of these options can skip something only in some requests.
+_WHY_IDLE = {
+    "reuse": "it compares a picture with an earlier one of its size, and this request has none. "
+    "Pass a patch_cache for a stream of pictures, or try method='vidcom2' or method='cdpruner'",
+    "evs": "it compares the frames of a video, and this request has no video of several frames. "
     "For images, try method='vidcom2' or method='cdpruner'",
-)
-_IMAGES = _Need(
-    lambda item: not item.is_video,
-    "it works on images, and this request has only video. For video, try reuse=0.08",
-)
-_NEEDS = {"reuse": _FRAMES, "evs": _FRAMES, "pixelprune": _IMAGES}
+    "pixelprune": "it works on images, and this request has only video. For video, try reuse=0.08",
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ class Settings:
     questions: list[list[int]] | None
     use_cache: bool | None
     unwarned: set[str]
-    """The options that serve only one kind of media, and have not yet had a request without it."""
+    """The options in `_WHY_IDLE` that the caller named, and that have not yet been idle."""
 
     @classmethod
     def checked(
@@ -73,12 +69,13 @@ class Settings:
         keep_last = _validate.flag("keep_last", shared["keep_last"])
         reuse, use_cache = shared["reuse"], shared["use_cache"]
         reuse = None if reuse is None else _pixels.checked_threshold(reuse, "reuse")
+        patch_cache = shared["patch_cache"]
         use_cache = None if use_cache is None else _validate.flag("use_cache", use_cache)
         if shared["positions"] not in ("kept", "compact"):
             raise ValueError(f"positions must be 'kept' or 'compact', got {shared['positions']!r}")
 
         chosen: Method | None = None
-        choose: Chooser = _as_encoded
+        choose: Chooser = _unpredicted if method == "pixelprune" else _whole
         threshold = None
         has_budget = q is not None or keep is not None
         if callable(method):
@@ -98,12 +95,13 @@ class Settings:
             )
         skipping = Skipping(reuse, threshold, keep_last and threshold is not None, backend)
         if (tolerance := shared["reuse_tolerance"]) is not None:
-            if reuse is None:
+            if reuse is None and patch_cache is None:
                 raise TypeError("reuse_tolerance needs reuse, such as reuse=0.08")
             tolerance = _pixels.checked_tolerance(tolerance, "reuse_tolerance")
             skipping = skipping._replace(reuse_tolerance=tolerance)
-        named = {name for name in _NEEDS if name == method or shared.get(name) is not None}
-        return cls(choose, skipping, shared["positions"] == "compact", questions, use_cache, named)
+        named = {name for name in _WHY_IDLE if name == method or shared.get(name) is not None}
+        compact = shared["positions"] == "compact"
+        return cls(choose, skipping, compact, questions, use_cache, named).with_cache(patch_cache)
 
     def require_fit(self, model: Any) -> None:
         """Refuse a model that cannot be pruned with these settings."""
@@ -128,14 +126,31 @@ class Settings:
         always_runs = registry.family_of(model).has_windows
         return replace(self, skipping=self.skipping._replace(always_runs=always_runs))
 
+    def with_cache(self, patch_cache: object) -> "Settings":
+        """Return the settings for one request of a stream. A `PatchCache` turns on reuse."""
+        if patch_cache is None:
+            return self
+        if not isinstance(patch_cache, PatchCache):
+            raise TypeError(f"patch_cache must be a PatchCache, got {type(patch_cache).__name__}")
+        reuse = _DEFAULT_REUSE if self.skipping.reuse is None else self.skipping.reuse
+        return replace(self, skipping=self.skipping._replace(reuse=reuse, patch_cache=patch_cache))
+
     def run(self, model: Any, inputs: Mapping[str, Any]) -> PrunedInputs:
         """Prune a user's request, and say once if an option can skip nothing in it."""
         prompts = self.encode(model, inputs)
         for name in sorted(self.unwarned):
-            if prompts.items and not any(map(_NEEDS[name].is_met, prompts.items)):
+            if prompts.items and not any(self._serves(name, item) for item in prompts.items):
                 self.unwarned.discard(name)
-                warnings.warn(f"{name} skipped nothing: {_NEEDS[name].why}", stacklevel=4)
-        return self.prune(prompts)
+                warnings.warn(f"{name} skipped nothing: {_WHY_IDLE[name]}", stacklevel=4)
+        pruned = self.prune(prompts)
+        # A later turn is pruned in the same way. It gets a patch cache only from its caller.
+        pruned._settings = replace(self, skipping=self.skipping._replace(patch_cache=None))
+        return pruned
+
+    def _serves(self, option: str, item: Item) -> bool:
+        if option == "reuse":
+            return self.skipping.reuses(item.layout) and item.computed is not None
+        return item.has_later_frames if option == "evs" else not item.is_video
 
     def encode(
         self, model: Any, inputs: Mapping[str, Any], run: EncoderRun | None = None
@@ -183,7 +198,11 @@ def _require_known(method: str, options: Collection[str], known: Sequence[str]) 
         raise TypeError(f"{method} has no option {unknown[0]!r}. Its options: {allowed}")
 
 
-def _as_encoded(items: Sequence[Item]) -> list[Choice]:
+def _whole(items: Sequence[Item]) -> list[Choice]:
+    return [item.whole() for item in items]
+
+
+def _unpredicted(items: Sequence[Item]) -> list[Choice]:
     """Keep every token but those that PixelPrune dropped before the encoder."""
 
     def choice(item: Item) -> Choice:

@@ -1,13 +1,12 @@
 """Run one block after another on the computed patches, which a change may spread to.
 
-Only a computed patch has a row in the tensors that pass between the blocks. Attention still gives
-every patch an output, from the row that stands for it. A reused patch whose output has moved too
-far *joins* the computed ones: it gets a new row at the end, and keeps it in all later blocks.
+Attention gives every patch an output, from the row that stands for it. A reused patch whose output
+has moved too far *joins* the computed ones: it gets a new row, and keeps it in all later blocks.
 """
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,35 +16,14 @@ from torch.nn.functional import pad
 
 from tokensieve import patch_attention, patch_reuse
 from tokensieve._ops import Backend
+from tokensieve.integrations.transformers._encoder import updates
+from tokensieve.integrations.transformers._encoder.memory import BlockMemory, Softmax
+from tokensieve.integrations.transformers._encoder.row_table import Chain, RowTable
 from tokensieve.integrations.transformers._transfers import to_device, to_host
 from tokensieve.reference.patch_reuse import with_sources
 
 _IMPLEMENTATION, _HANDLER = "tokensieve", "_tokensieve_attend"
-
-
-class Video(NamedTuple):
-    """Where the patches of a video lie among all those of a tower."""
-
-    start: int
-    frames: int
-    places: int
-
-    def of(self, values: Tensor) -> Tensor:
-        """Return its `[T, P, ...]` view of `values`, which has an entry for each patch."""
-        part = values[self.start : self.start + self.frames * self.places]
-        return part.view(self.frames, self.places, *part.shape[1:])
-
-
-class Subset(NamedTuple):
-    """The patches that a tower starts with. Each mask is on the host, and covers every patch."""
-
-    is_computed: Tensor
-    is_kept: Tensor
-    """It is false for the patches that PixelPrune dropped, which have no result at all."""
-    is_visible: Tensor
-    """Whether the other patches of its group attend to it."""
-    videos: Sequence[Video]
-    """The videos in which patches are reused."""
+_PROJECTIONS = ("query", "key", "value")
 
 
 class Spreading(NamedTuple):
@@ -56,45 +34,32 @@ class Spreading(NamedTuple):
     attention_backend: Backend
 
 
-class _Tables(NamedTuple):
-    """Indices on the device, which hold until a patch joins."""
-
-    patches: Tensor
-    """The patch of each row."""
-    entries: Tensor
-    """The entry of each row's own patch in `query_rows`."""
-    query_rows: Tensor
-    key_rows: Tensor
-    is_computed: Tensor
-
-
 @dataclass
 class Blocks:
     """The state of one pass through a tower's blocks."""
 
-    subset: Subset
+    table: RowTable
     spreading: Spreading
     groups: Sequence[Tensor]
     """For each block, the patch at which each of its groups starts, and then the patches' count."""
+    has_windows: bool
     unpacked_after: Collection[int]
     """The blocks whose output the model reads, which must then have a row for every patch."""
     block_arguments: Callable[[dict[str, Any], Tensor], dict[str, Any]]
-    device: torch.device
-    attended: int = field(default=0, init=False)
-    """The number of blocks whose attention has run here."""
 
     def __post_init__(self) -> None:
-        subset, self._shape = self.subset, torch.Size()
-        self._entry = subset.is_kept.cumsum(0) - 1
+        table = self.table
+        self.finished = 0
+        """The number of blocks that have run here, with our attention."""
+        self.outputs: dict[int, Tensor] = {}
+        """If anything is to be remembered, the outputs that the model reads."""
+        self._changing = [x for x in table.chains if len(x.changing)]
         self._bounds = {
-            starts: [self._counted(x, starts) for x in (subset.is_kept, subset.is_visible)]
+            starts: [pad(x.cumsum(0), (1, 0))[starts] for x in (table.attends, table.is_key)]
             for starts in set(self.groups)
         }
+        self._shape = torch.Size()
         self._joined: tuple[Tensor, Tensor] | None = None
-        self._patches = self._entry[:0]
-        self._row = torch.zeros_like(self._entry)  # Nothing reads what a dropped patch takes.
-        self.blocks_computing = torch.zeros_like(self._entry)
-        self._add(subset.is_computed.nonzero()[:, 0], 0)
 
     def take_over(self, number: int, block: Any, attention: Any) -> None:
         """Make the twins of a block and of its attention module run through this."""
@@ -109,23 +74,38 @@ class Blocks:
     def _run(
         self, number: int, forward: Callable[..., Tensor], rows: Tensor, *others: Any, **named: Any
     ) -> Tensor:
-        def block(inputs: Tensor, patches: Tensor) -> Tensor:
-            return forward(inputs, *others, **self.block_arguments(named, patches))
+        """Between the blocks, the new rows travel as `[rows, D]`."""
 
+        def block(inputs: Tensor, patches: Tensor) -> Tensor:
+            arguments = self.block_arguments(named, to_device(patches, inputs.device))
+            is_batched = len(self._shape) == 3
+            return forward(inputs[None] if is_batched else inputs, *others, **arguments).flatten(
+                0, -2
+            )
+
+        table = self.table
         if number == 0 or number - 1 in self.unpacked_after:
-            self._shape = rows.shape
-            rows = _take(rows.flatten(0, -2), self._tables.patches)
-            rows = rows[None] if len(self._shape) == 3 else rows
-        result = block(rows, self._tables.patches)
+            self._shape, rows = rows.shape, _take(rows.flatten(0, -2), table.patches)
+        result = block(rows, table.patches) if len(rows) else rows
+        self.finished += not len(rows)
         if self._joined is not None:
             # A patch that joins starts from its source's input, and its attention is known.
             patches = self._joined[0]
-            joined = block(_take(rows, self._row[patches], -2), to_device(patches, self.device))
-            result, self._joined = torch.cat([result, joined], -2), None
-            self._add(patches, number)
-        if number in self.unpacked_after:
-            result = _take(result.flatten(0, -2), self._row).view(self._shape)
-        return result
+            inputs = _take(self._after_remembered(number, "input", rows), self._rows_of(patches))
+            result = torch.cat([result, block(inputs, patches)])
+        self._remember(number, "input", rows)
+        if self._joined is not None:
+            table.add(self._joined[0], len(self.groups) - number)
+            self._joined = None
+        return self._unpacked(number, result) if number in self.unpacked_after else result
+
+    def _unpacked(self, number: int, rows: Tensor) -> Tensor:
+        chains = self.table.chains
+        old = [x.memory.outputs[number] for x in chains if x.memory and x.remembered is not None]
+        rows = _take(_after(old, rows), self.table.row)
+        if any(chain.memory for chain in chains):
+            self.outputs[number] = rows
+        return rows.view(self._shape)
 
     def _attend(
         self, number: int, query: Tensor, key: Tensor, value: Tensor, scale: float
@@ -133,58 +113,121 @@ class Blocks:
         """Take and return `[rows, heads, D]` tensors."""
         if self._joined is not None:
             return self._joined[1]
-        self.attended += 1
-        # A tower that is spread over several GPUs has its blocks on different devices.
-        tables = self._tables.query_rows, self._tables.key_rows, *self._bounds[self.groups[number]]
+        table, self.finished = self.table, self.finished + 1
         # Under autocast, rotary positions can leave the queries and keys wider than the values.
-        outputs = patch_attention.attend(
-            *(x.to(value.dtype) for x in (query, key, value)),
-            *(to_device(x, value.device) for x in tables),
-            scale=scale,
-            backend=self.spreading.attention_backend,
-        ).output
-        if len(joined := self._joining(outputs.flatten(1))):
-            self._joined = joined, _take(outputs, self._entry[joined])
-        return _take(outputs, self._tables.entries)
+        new = {
+            x: rows.to(value.dtype)
+            for x, rows in zip(_PROJECTIONS, (query, key, value), strict=True)
+        }
+        rows = (self._after_remembered(number, *pair) for pair in new.items())
+        attend = partial(
+            patch_attention.attend, *rows, scale=scale, backend=self.spreading.attention_backend
+        )
+        if self._can_update(number):
+            outputs = torch.cat([self._updated(number, x, attend) for x in self._changing])
+            outputs = outputs.to(value.dtype)
+        else:
+            outputs = self._attended(number, attend, value.device)
 
-    def _joining(self, outputs: Tensor) -> Tensor:
-        """Return the reused patches that must be computed from this block on. It syncs once."""
-        is_computed = to_device(self._tables.is_computed, outputs.device)
-        is_reused, joins = self.blocks_computing == 0, torch.zeros_like(self.subset.is_kept)
-        videos = [video for video in self.subset.videos if video.of(is_reused).any()]
-        grown = [
-            patch_reuse.spread(
-                video._replace(start=int(self._entry[video.start])).of(outputs),
-                video.of(is_computed),
-                self.spreading.tolerance,
-                backend=self.spreading.backend,
-            ).mask
-            for video in videos
+        is_computed = self._grown(number, outputs)
+        for pair in new.items():
+            self._remember(number, *pair)
+        self._remember_outputs(number, outputs, is_computed)
+        if len(joined := (is_computed & ~table.is_computed).nonzero()[:, 0]):
+            self._joined = joined, _take(outputs, table.entry[joined])
+        return _take(outputs, table.entry[table.patches])
+
+    def _attended(self, number: int, attend: Callable[..., Any], device: torch.device) -> Tensor:
+        """Return the output of every patch that attends, from one call."""
+        table = self.table
+        rows = (self._rows_of(flags) for flags in (table.attends, table.is_key))
+        # A tower that is spread over several GPUs has its blocks on different devices.
+        found = attend(*(to_device(x, device) for x in (*rows, *self._bounds[self.groups[number]])))
+        for chain, memory in self._memories(number):
+            if found.output.is_cpu and self.spreading.attention_backend == "auto":
+                memory.softmax = Softmax.exact(
+                    *(_take(x, table.entry[chain.changing[-1]]) for x in found)
+                )
+        output: Tensor = found.output
+        return output
+
+    def _can_update(self, number: int) -> bool:
+        """Return whether the only work is a small change to each of some remembered tiles."""
+        table, memories = self.table, self._memories(number)
+        covered = sum(chain.changing.shape[1] for chain, memory in memories if memory.softmax)
+        return bool(
+            not self.has_windows
+            and covered == table.attends.sum() == table.is_key.sum()
+            and len(table.patches) <= updates.MOST_CHANGED * covered
+        )
+
+    def _updated(self, number: int, chain: Chain, attend: Callable[..., Any]) -> Tensor:
+        def in_one_group(queries: Tensor, keys: Tensor) -> Any:
+            return attend(queries, keys, *(torch.tensor([0, len(x)]) for x in (queries, keys)))
+
+        assert chain.memory is not None
+        assert chain.remembered is not None
+        rows = chain.remembered - self.table.dormant, self._rows_of(chain.changing[0])
+        memory = chain.memory.blocks[number]
+        memory.softmax = updates.updated(in_one_group, *rows, memory, self.spreading.tolerance)
+        return memory.softmax.output
+
+    def _grown(self, number: int, outputs: Tensor) -> Tensor:
+        """Return the mask of the patches that are computed from this block on. It syncs once."""
+        is_computed, (tolerance, backend, _) = self.table.is_computed, self.spreading
+        chains, masks = [x for x in self._changing if not is_computed[x.changing].all()], []
+        for chain in chains:
+            entries, mask = self.table.entry[chain.changing].flatten(), is_computed[chain.changing]
+            is_in_a_row = entries[-1] - entries[0] + 1 == len(entries)
+            views = (
+                outputs[entries[0] : entries[-1] + 1] if is_in_a_row else _take(outputs, entries)
+            )
+            if chain.memory and chain.remembered is not None:
+                views = _after([chain.memory.blocks[number].rows["held"]], views)
+                mask = pad(mask, (0, 0, 1, 0), value=True)
+            views, mask = views.view(*mask.shape, -1), to_device(mask, outputs.device)
+            grown = patch_reuse.spread(views, mask, tolerance, backend=backend).mask
+            masks.append(grown[-len(chain.changing) :])
+        for chain, mask in zip(chains, to_host(masks), strict=True):
+            is_computed[chain.changing] = mask
+        return is_computed
+
+    def _rows_of(self, patches: Tensor) -> Tensor:
+        """Return the rows that stand for some patches, in a result of `_after_remembered`."""
+        return self.table.row[patches] - self.table.dormant
+
+    def _after_remembered(self, number: int, name: str, rows: Tensor) -> Tensor:
+        memories = self._memories(number)
+        return _after([x.rows[name] for chain, x in memories if chain.remembered is not None], rows)
+
+    def _memories(self, number: int) -> list[tuple[Chain, BlockMemory]]:
+        return [
+            (x, x.memory.blocks.setdefault(number, BlockMemory()))
+            for x in self._changing
+            if x.memory
         ]
-        for video, mask in zip(videos, to_host(grown), strict=True):
-            video.of(joins).copy_(mask)
-        return (joins & is_reused).nonzero()[:, 0]
 
-    def _add(self, patches: Tensor, number: int) -> None:
-        """Give rows to more patches from block `number` on, and let later frames stand on them."""
-        self._row[patches] = len(self._patches) + torch.arange(len(patches))
-        self._patches = torch.cat([self._patches, patches])
-        self.blocks_computing[patches] = len(self.groups) - number
-        is_computed, subset = self.blocks_computing > 0, self.subset
-        for video in subset.videos:
-            rows = video.of(self._row)
-            rows.copy_(rows.gather(0, with_sources(video.of(is_computed)).source))
-        rows_of = self._row[subset.is_kept], self._row[subset.is_visible]
-        tables = self._patches, self._entry[self._patches], *rows_of, is_computed
-        self._tables = _Tables(*(to_device(x, self.device) for x in tables))
+    def _remember(self, number: int, name: str, rows: Tensor) -> None:
+        """Note the new rows that stand for each track's last view. Joining changes no value."""
+        for chain, memory in self._memories(number):
+            last = self.table.row[chain.changing[-1]] - self.table.first_new
+            places = (last >= 0).nonzero()[:, 0]
+            memory.write(name, to_device(places, rows.device), _take(rows, last[places]))
 
-    def _counted(self, flags: Tensor, starts: Tensor) -> Tensor:
-        """Count the true flags that lie before each start."""
-        return to_device(pad(flags.cumsum(0), (1, 0))[starts], self.device)
+    def _remember_outputs(self, number: int, outputs: Tensor, is_computed: Tensor) -> None:
+        for chain, memory in self._memories(number):
+            mask, source = with_sources(is_computed[chain.changing])
+            places = mask.any(0).nonzero()[:, 0]
+            entries = self.table.entry[chain.changing[source[-1, places], places]]
+            memory.write("held", to_device(places, outputs.device), _take(outputs, entries))
 
 
-def _take(rows: Tensor, index: Tensor, dimension: int = 0) -> Tensor:
-    return rows.index_select(dimension, to_device(index, rows.device))
+def _take(rows: Tensor, index: Tensor) -> Tensor:
+    return rows.index_select(0, to_device(index, rows.device))
+
+
+def _after(earlier: list[Tensor], rows: Tensor) -> Tensor:
+    return torch.cat([*(x.to(rows.device) for x in earlier), rows]) if earlier else rows
 
 
 def _call_handler(

@@ -67,6 +67,21 @@ def encode(
     )
 
 
+@on_host()
+def with_latest_media(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the pixels of earlier turns, given ids that hold only the end of a conversation."""
+    kind = registry.family_of(model)
+    given = [name for name in kind.sizes if inputs.get(name) is not None]
+    ids, *values = to_host([inputs["input_ids"], *(torch.as_tensor(inputs[x]) for x in given)])
+    inputs = {**inputs, **dict(zip(given, values, strict=True))}
+    family = kind(core_of(model), ids, torch.ones_like(ids, dtype=torch.bool), inputs)
+    for modality, names in kind.encoders.items():
+        if inputs.get(names[0]) is not None:
+            latest = family.latest(modality)
+            inputs = inputs | {name: x if x.numel() else None for name, x in latest.items()}
+    return dict(inputs)
+
+
 def _others(inputs: Mapping[str, Any], read: list[str]) -> dict[str, Any]:
     others = {name: value for name, value in inputs.items() if name not in read}
     for name, value in others.items():
@@ -106,6 +121,10 @@ def _skipping_calls(family: PromptFormat, skipping: Skipping) -> dict[str, Skipp
             f"{'pixelprune' if skipping.reuse is None else 'reuse'} shortens the vision encoder's "
             f"work, so inputs must hold the pixels, got {FEATURES} that are already encoded"
         )
+    if skipping.patch_cache is not None and len(family.ids) > 1:
+        raise ValueError(
+            f"patch_cache serves one stream, so inputs must hold one prompt, got {len(family.ids)}"
+        )
     calls, options = {}, {**vars(family.core.config)}
     options |= {name: value for name, value in family.inputs.items() if value is not None}
     for modality, names in family.encoders.items():
@@ -114,7 +133,7 @@ def _skipping_calls(family: PromptFormat, skipping: Skipping) -> dict[str, Skipp
             if family.inputs[names[0]].is_floating_point():
                 skipping.require_normalised()
             tower = family.tower_kind()(getattr(family.core, family.tower_name), layouts, options)
-            calls[modality] = SkippingCall(tower, skipping)
+            calls[modality] = SkippingCall(tower, skipping, family.prompts_of(modality, layouts))
     return calls
 
 

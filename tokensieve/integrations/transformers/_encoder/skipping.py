@@ -1,33 +1,35 @@
 """Decide from the pixels which patches a vision tower computes, as the model calls that tower."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool2d
+from torch.nn.functional import pad
 
 from tokensieve import patch_reuse, pixelprune
 from tokensieve._ops import Backend
-from tokensieve.integrations.transformers._encoder.blocks import Spreading, Subset, Video
-from tokensieve.integrations.transformers._encoder.tower import Tower
+from tokensieve.integrations.transformers._encoder import tracks
+from tokensieve.integrations.transformers._encoder.blocks import Spreading
+from tokensieve.integrations.transformers._encoder.patch_cache import PatchCache
+from tokensieve.integrations.transformers._encoder.row_table import Subset
+from tokensieve.integrations.transformers._encoder.tower import Pass, Tower
+from tokensieve.integrations.transformers._encoder.tracks import Medium, Track
 from tokensieve.integrations.transformers._encoder.twins import twin, twin_inside
 from tokensieve.integrations.transformers._families.layout import MediaLayout
 from tokensieve.integrations.transformers._transfers import to_host
 
 # Normalised pixel values span at most about this much, so a larger threshold skips everything.
 _WIDEST_RANGE = 4
-_FAINT = 1 / 4  # Beside a changed patch, this share of the threshold counts as a change too.
 
 
 class Skipping(NamedTuple):
     """The work that the vision encoder may skip."""
 
     reuse: float | None = None
-    """Patch reuse's threshold, which applies to videos."""
+    """Patch reuse's threshold. It applies to videos, and to images unless PixelPrune does."""
     pixelprune: float | None = None
     """PixelPrune's threshold, which applies to images."""
     keep_last: bool = False
@@ -38,6 +40,7 @@ class Skipping(NamedTuple):
     """The backend of the attention alone, if it is not `backend`."""
     always_runs: bool = False
     """Whether the tower uses our attention even if it skips nothing, so that times compare."""
+    patch_cache: PatchCache | None = None
 
     @property
     def spreading(self) -> Spreading:
@@ -53,8 +56,11 @@ class Skipping(NamedTuple):
                     f"{value / 127.5:.2g}"
                 )
 
-    def threshold(self, layout: MediaLayout) -> float | None:
-        return self.reuse if layout.is_video else self.pixelprune
+    def drops(self, layout: MediaLayout) -> bool:
+        return self.pixelprune is not None and not layout.is_video
+
+    def reuses(self, layout: MediaLayout) -> bool:
+        return self.reuse is not None and not self.drops(layout)
 
 
 @dataclass
@@ -63,10 +69,12 @@ class SkippingCall:
 
     tower: Tower
     skipping: Skipping
+    prompts: Sequence[int]
+    """The prompt that each item is in."""
     computed: Sequence[Tensor | None] = ()
     """After the call, the share of the blocks that computed each patch of each item.
 
-    Each is `[T, rows, columns]`, or None for an item that no threshold applies to.
+    Each is `[T, rows, columns]`, or None for an item of which nothing could be skipped.
     """
 
     def core(self, core: Any, tower_name: str) -> Any:
@@ -82,82 +90,107 @@ class SkippingCall:
         if (items := tower.split(pixels)) is None:  # The caller goes on to report the mismatch.
             return forward(tower.module)
 
+        media, start = list[Medium](), 0
+        for frames, layout, prompt in zip(items, tower.layouts, self.prompts, strict=True):
+            grid = tower.patch_grid(frames, layout) + tower.leading_tokens()
+            patches = start + torch.arange(len(frames) * (int(grid.max()) + 1))
+            media.append(Medium(frames, layout, prompt, patches.view(len(frames), -1), grid))
+            start += len(patches)
         # SmolVLM2 hides the padding of a small picture from attention.
-        unpadded = named.get("patch_attention_mask")
-        pairs = list(zip(items, tower.layouts, strict=True))
-        unpadded, *decisions = to_host([unpadded, *(self._decide(*pair) for pair in pairs)])
-        plans = [
-            _Plan.of(layout, tower.patch_grid(frames, layout), decision, tower.leading_tokens())
-            for (frames, layout), decision in zip(pairs, decisions, strict=True)
-        ]
-        subset, frame_bounds = _subset(plans, unpadded)
-        if subset.is_computed.all() and not self.skipping.always_runs:
-            output, shares = forward(tower.module), subset.is_computed.double()
-        else:
-            spreading = self.skipping.spreading
-            output, shares = tower.run(subset, spreading, frame_bounds, pixels.device, forward)
-        parts = shares.split([plan.is_computed.numel() for plan in plans])
-        self.computed = [
-            None if decision is None else part.view_as(plan.is_computed)[:, plan.grid]
-            for decision, plan, part in zip(decisions, plans, parts, strict=True)
-        ]
+        unpadded, skipping = named.get("patch_attention_mask"), self.skipping
+        reused = [x for x in media if skipping.reuses(x.layout)]
+        if (cache := skipping.patch_cache) is None or not reused:
+            return self._run(media, tracks.arranged(reused, None), [], unpadded, forward).output
+        options = skipping.reuse, skipping.reuse_tolerance, *tower.blocks_read()
+        with cache._serving(tower.module, options):
+            return self._run_from(cache, media, reused, unpadded, forward)
+
+    def _run_from(
+        self,
+        cache: PatchCache,
+        media: list[Medium],
+        reused: list[Medium],
+        unpadded: Tensor | None,
+        forward: Callable[[Any], Any],
+    ) -> Any:
+        """Go on from what the cache holds, and leave it holding the last picture of each size."""
+        fresh, known = list[Medium](), []
+        for number, medium in enumerate(reused):
+            # The last picture of a size must become the one that the next is compared with.
+            is_last = all(x.size != medium.size for x in reused[number + 1 :])
+            if not is_last and (picture := cache._recall(medium.size, medium.pixels)):
+                known.append((medium.patches.view(1, -1), picture.memory))
+            else:
+                fresh.append(medium)
+        in_order = {x.size: x.tiles for x in fresh[::-1]}
+        memories = cache._take(dict(reversed(in_order.items())))
+        listed = tracks.arranged(fresh, memories)
+        output, _, outputs = self._run(media, listed, known, unpadded, forward)
+
+        def part(patches: Tensor) -> dict[int, Tensor]:
+            return {n: x[int(patches.min()) : int(patches.max()) + 1] for n, x in outputs.items()}
+
+        for track in listed:
+            if track.memory is not None:
+                track.memory.outputs = {n: x.clone() for n, x in part(track.patches[-1]).items()}
+        cache._give_back(memories)
+        for medium in fresh:
+            if not medium.layout.is_video:
+                cache._remember(medium.size, medium.pixels, part(medium.patches))
         return output
 
-    def _decide(self, frames: Tensor, layout: MediaLayout) -> Tensor | None:
-        """Return the `[T, H, W]` mask of an image's tokens, or `[2, T, P]` masks for a video.
+    def _run(
+        self,
+        media: list[Medium],
+        listed: list[Track],
+        known: list[tuple[Tensor, Any]],
+        unpadded: Tensor | None,
+        forward: Callable[[Any], Any],
+    ) -> Pass:
+        """`known` has the patches of each image whose features are at hand, with their memory."""
+        skipping, tower = self.skipping, self.tower
+        dropping = [x for x in media if skipping.drops(x.layout)]
+        options = skipping.reuse or 0, tower.patch_size, skipping.backend
+        decisions = [*(x.compare(*options) for x in listed), *map(self._kept_tokens, dropping)]
+        decisions = to_host(decisions if unpadded is None else [*decisions, unpadded])
+        unpadded = None if unpadded is None else decisions.pop()
 
-        Those have the patches that changed, and the patches that changed at least faintly.
-        """
-        threshold, backend = self.skipping.threshold(layout), self.skipping.backend
-        if threshold is None:
-            return None
-        if layout.is_video:
-            select = partial(patch_reuse.select, patch_size=self.tower.patch_size, backend=backend)
-            return torch.stack([select(frames, x).mask for x in (threshold, threshold * _FAINT)])
-        kept = pixelprune.select(
-            self.tower.token_pixels(frames, layout), threshold, backend=backend
-        )
-        if self.skipping.keep_last:
+        sizes = torch.tensor([x.patches.shape[1] for x in media for _ in x.patches])
+        is_kept = torch.ones(int(sizes.sum()), dtype=torch.bool)
+        for medium, kept in zip(dropping, decisions[len(listed) :], strict=True):
+            side = len(medium.grid) // kept.shape[1]
+            kept = kept.repeat_interleave(side, 1).repeat_interleave(side, 2)
+            is_kept[medium.patches[:, medium.grid]] = kept
+        is_visible = is_kept if unpadded is None else is_kept & unpadded.flatten()
+        is_computed, is_compared = is_kept.clone(), torch.zeros_like(is_kept)
+        for track, compared in zip(listed, decisions, strict=False):
+            is_computed[track.patches] = track.computed(compared, is_visible)
+            is_compared[track.patches] = True
+        for patches, _ in known:
+            is_computed[patches], is_compared[patches] = False, True
+
+        remembers = any(track.memory for track in listed)
+        if is_computed.all() and not (remembers or skipping.always_runs):
+            found = Pass(forward(tower.module), is_computed.double(), {})
+        else:
+            chains = [*((x.patches, x.memory) for x in listed), *known]
+            subset, bounds = (
+                Subset(is_computed, is_kept, is_visible, chains),
+                pad(sizes.cumsum(0), (1, 0)),
+            )
+            found = tower.run(subset, skipping.spreading, bounds, forward)
+        self.computed = [
+            found.shares[x.patches[:, x.grid]]
+            if skipping.drops(x.layout) or is_compared[x.patches[0, 0]]
+            else None
+            for x in media
+        ]
+        return found
+
+    def _kept_tokens(self, medium: Medium) -> Tensor:
+        """Return PixelPrune's `[T, H, W]` mask of an image's tokens."""
+        pixels, skipping = self.tower.token_pixels(medium.pixels, medium.layout), self.skipping
+        kept = pixelprune.select(pixels, skipping.pixelprune or 0, backend=skipping.backend)
+        if skipping.keep_last:
             kept[:, -1, -1].fill_(True)
         return kept
-
-
-class _Plan(NamedTuple):
-    """The patches of one item that the tower starts with."""
-
-    is_computed: Tensor
-    """`[T, P]`, with any class tokens."""
-    is_video: bool
-    grid: Tensor
-    """The number of each patch of a frame, arranged as they lie in the picture."""
-
-    @classmethod
-    def of(
-        cls, layout: MediaLayout, grid: Tensor, decision: Tensor | None, leading: int
-    ) -> "_Plan":
-        is_computed = torch.ones((layout.frames, leading + grid.numel()), dtype=torch.bool)
-        if decision is not None and layout.is_video:
-            # The edge of a letter can lie in a patch of its own, and stay below the threshold.
-            changed, faintly = decision[..., grid]
-            is_near = max_pool2d(changed.float(), 3, stride=1, padding=1).bool()
-            is_computed[:, leading + grid] = changed | (is_near & faintly)
-        elif decision is not None:
-            side = len(grid) // decision.shape[1]
-            kept = decision.repeat_interleave(side, 1).repeat_interleave(side, 2)
-            is_computed[:, leading + grid] = kept
-        return cls(is_computed, layout.is_video, leading + grid)
-
-
-def _subset(plans: Sequence[_Plan], unpadded: Tensor | None) -> tuple[Subset, Tensor]:
-    """Join the patches of all the items. Also return the patch at which each frame starts."""
-    videos, frame_sizes = [], list[int]()
-    for plan in plans:
-        frames, places = plan.is_computed.shape
-        if plan.is_video:
-            videos.append(Video(sum(frame_sizes), frames, places))
-        frame_sizes += [places] * frames
-    is_computed = torch.cat([plan.is_computed.flatten() for plan in plans])
-    is_kept = torch.cat([plan.is_computed.flatten() | plan.is_video for plan in plans])
-    is_visible = is_kept if unpadded is None else is_kept & unpadded.flatten()
-    bounds = torch.tensor([0, *frame_sizes]).cumsum(0)
-    return Subset(is_computed, is_kept, is_visible, videos), bounds

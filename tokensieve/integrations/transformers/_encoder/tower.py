@@ -7,14 +7,25 @@ So adapters, quantised weights and offloading work as they always do, and the mo
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokensieve.integrations.transformers._encoder.blocks import Blocks, Spreading, Subset
+from tokensieve.integrations.transformers._encoder.blocks import Blocks, Spreading
+from tokensieve.integrations.transformers._encoder.row_table import RowTable, Subset
 from tokensieve.integrations.transformers._encoder.twins import twin, twin_inside
 from tokensieve.integrations.transformers._families.layout import MediaLayout
+
+
+class Pass(NamedTuple):
+    """What one pass through a tower gave."""
+
+    output: Any
+    shares: Tensor
+    """The share of the blocks that computed each patch."""
+    block_outputs: dict[int, Tensor]
+    """If anything is to be remembered, the rows of all the patches that the model read."""
 
 
 @dataclass
@@ -73,26 +84,22 @@ class Tower:
         return len(self.module.get_submodule(self.blocks_path))
 
     def run(
-        self,
-        subset: Subset,
-        spreading: Spreading,
-        frame_bounds: Tensor,
-        device: torch.device,
-        call: Callable[[Any], Any],
-    ) -> tuple[Any, Tensor]:
+        self, subset: Subset, spreading: Spreading, frame_bounds: Tensor, call: Callable[[Any], Any]
+    ) -> Pass:
         """Make `call` on a twin of the tower that starts with only the subset.
 
         `frame_bounds` has the patch at which each frame starts, followed by the number of patches.
-        Returns the call's result, and the share of the blocks that computed each patch.
         """
-        order, (is_computed, is_kept, is_visible, videos) = self.order(), subset
+        order, (is_computed, is_kept, is_visible, tracks) = self.order(), subset
+        subset = Subset(is_computed[order], is_kept[order], is_visible[order], tracks)
+        groups = self.groups(frame_bounds)
         blocks = Blocks(
-            Subset(is_computed[order], is_kept[order], is_visible[order], videos),
+            RowTable(subset, self.depth),
             spreading,
-            self.groups(frame_bounds),
+            groups,
+            any(x is not frame_bounds for x in groups),
             {*self.blocks_read(), self.depth - 1},
             self.block_arguments,
-            device,
         )
         tower = twin(self.module)
         layers = twin_inside(tower, self.blocks_path)
@@ -100,12 +107,12 @@ class Tower:
             block = twin_inside(layers, str(number))
             blocks.take_over(number, block, twin_inside(block, self.attention_name))
         output = call(tower)
-        if blocks.attended != self.depth:
+        if blocks.finished != self.depth:
             raise TypeError(
                 "reuse and pixelprune cannot run this vision encoder, because something wraps it, "
                 "one of its blocks or an attention module, and calls the original. PEFT's "
                 "modules_to_save does that, as does a new `forward`. Merge or remove the wrapper"
             )
         shares = torch.empty(len(is_kept), dtype=torch.float64)
-        shares[order] = blocks.blocks_computing.double() / self.depth
-        return output, shares
+        shares[order] = blocks.table.blocks_computing.double() / self.depth
+        return Pass(output, shares, blocks.outputs)

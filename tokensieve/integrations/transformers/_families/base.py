@@ -62,13 +62,35 @@ class PromptFormat:
     def pixel_layouts(self, modality: str) -> list[MediaLayout]:
         """Return the layout of each item in a modality's pixels, before the encoder has run.
 
-        The list may be empty if the encoder cannot skip patches of that modality.
+        Its `frames` counts the views that the vision tower gets.
         """
-        return []
+        raise NotImplementedError
 
     def tower_kind(self) -> type[Tower]:
-        """Return the kind of the vision tower. It is needed only if there are `pixel_layouts`."""
         raise NotImplementedError
+
+    def placeholders(self, modality: str) -> Tensor:
+        """Return a `[B, L]` mask of the tokens that a modality's pixels stand behind."""
+        return self.is_any(modality)
+
+    def prompts_of(self, modality: str, layouts: Sequence[MediaLayout]) -> list[int]:
+        """Return the prompt that each of a modality's items is in."""
+        starts = torch.tensor([0, *(x.size for x in layouts[:-1])]).cumsum(0)
+        ends = self.placeholders(modality).sum(1).cumsum(0)
+        return torch.searchsorted(ends, starts, right=True).tolist()
+
+    def latest(self, modality: str) -> dict[str, Tensor]:
+        """Cut a modality's inputs down to the last items, which the ids have placeholders for."""
+        names = [
+            x for x in self.encoders[modality] if x.startswith(("pixel_values", "image_sizes"))
+        ]
+        count = len(self.latest_layouts(modality))
+        return {x: last(self.inputs[x], count) for x in names if self.inputs.get(x) is not None}
+
+    def latest_layouts(self, modality: str) -> list[MediaLayout]:
+        layouts = self.pixel_layouts(modality)
+        sizes = torch.tensor([x.size for x in layouts[::-1]], dtype=torch.int64).cumsum(0)
+        return layouts[len(layouts) - int((sizes <= self.placeholders(modality).sum()).sum()) :]
 
     def in_vision(self) -> Tensor:
         """Return a `[B, L]` mask of the placeholders, and of the markers and captions by them."""
@@ -85,6 +107,10 @@ class PromptFormat:
 
     def listed(self, name: str, layout: str) -> list[list[int]]:
         return _validate.tensor(name, self.inputs.get(name), layout).tolist()
+
+
+def last(values: Tensor, count: int) -> Tensor:
+    return values[max(len(values) - count, 0) :]
 
 
 def square(tokens: int) -> tuple[tuple[int, int], ...]:

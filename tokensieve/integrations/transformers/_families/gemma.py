@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from tokensieve.integrations.transformers._encoder import tower_kinds
+from tokensieve.integrations.transformers._encoder.tower import Tower
 from tokensieve.integrations.transformers._families.base import PromptFormat, square, widened
 from tokensieve.integrations.transformers._families.layout import MediaLayout
 
@@ -18,6 +20,14 @@ class Gemma(PromptFormat):
 
     def layouts(self, modality: str, output: Any) -> list[MediaLayout]:
         return [MediaLayout(len(x), grids=square(len(x))) for x in output.pooler_output]
+
+    def pixel_layouts(self, modality: str) -> list[MediaLayout]:
+        return [MediaLayout(self.core.config.mm_tokens_per_image)] * len(
+            self.inputs["pixel_values"]
+        )
+
+    def tower_kind(self) -> type[Tower]:
+        return tower_kinds.Siglip
 
     def in_vision(self) -> Tensor:
         return widened(self.is_any("image"))

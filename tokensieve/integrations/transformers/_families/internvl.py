@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokensieve.integrations.transformers._encoder import tower_kinds
 from tokensieve.integrations.transformers._encoder.tower import Tower
-from tokensieve.integrations.transformers._families.base import PromptFormat, runs, square
+from tokensieve.integrations.transformers._families.base import PromptFormat, last, runs, square
 from tokensieve.integrations.transformers._families.layout import MediaLayout
 from tokensieve.integrations.transformers._families.llava import FEATURE_OPTIONS
 
@@ -44,6 +44,10 @@ class InternVL(PromptFormat):
     def tower_kind(self) -> type[Tower]:
         return tower_kinds.InternViT
 
+    def latest(self, modality: str) -> dict[str, Tensor]:
+        views = sum(span.frames for span in self._spans())
+        return {"pixel_values": last(self.inputs["pixel_values"], views)}
+
     def in_vision(self) -> Tensor:
         mask = self.is_any("image")
         for span in self._spans():
@@ -73,12 +77,12 @@ class InternVL(PromptFormat):
                         f"got {stop - start:,} in a row. {self.why_counts_differ}"
                     )
                 if tiles == 1 and found and (found[-1].is_video or found[-1].frames == 1):
-                    last = found[-1]
-                    between = tokens[last.stop : start - 1]
-                    if not last.is_video:
-                        last = last._replace(start=last.start - len(between) + 1)
-                    if self._is_caption(between, last.frames + 1):
-                        found[-1] = _Span(row, last.start, stop + 1, last.frames + 1, True)
+                    before = found[-1]
+                    between = tokens[before.stop : start - 1]
+                    if not before.is_video:
+                        before = before._replace(start=before.start - len(between) + 1)
+                    if self._is_caption(between, before.frames + 1):
+                        found[-1] = _Span(row, before.start, stop + 1, before.frames + 1, True)
                         continue
                 found.append(_Span(row, start - 1, stop + 1, tiles, False))
             yield from found

@@ -36,21 +36,11 @@ class Llava(PromptFormat):
             for size in map(len, output.pooler_output)
         ]
 
-
-class Next(Llava):
-    sizes = ("image_sizes",)
-
-    def layouts(self, modality: str, output: Any) -> list[MediaLayout]:
-        if modality == "video":
-            return [self.video(math.prod(video.shape[:-1])) for video in output.pooler_output]
-        sizes = self.listed("image_sizes", "[images, 2]")
-        return list(map(self._image, sizes, map(len, output.pooler_output)))
-
     def pixel_layouts(self, modality: str) -> list[MediaLayout]:
-        if modality == "image":
-            return []
-        videos, frames = self.inputs["pixel_values_videos"].shape[:2]
-        return [MediaLayout(frames * self.per_frame, frames, is_video=True)] * int(videos)
+        name = "vision_feature_select_strategy"
+        has_class_token = (self.inputs.get(name) or getattr(self.core.config, name)) == "full"
+        size = self.side**2 + (has_class_token and self.tower_kind() is tower_kinds.Clip)
+        return [MediaLayout(size)] * len(self.inputs["pixel_values"])
 
     def tower_kind(self) -> type[Tower]:
         kind = self.core.config.vision_config.model_type
@@ -64,6 +54,30 @@ class Next(Llava):
         vision = self.core.config.vision_config
         return int(vision.image_size // vision.patch_size)
 
+
+class Next(Llava):
+    sizes: ClassVar[tuple[str, ...]] = ("image_sizes",)
+
+    def layouts(self, modality: str, output: Any) -> list[MediaLayout]:
+        if modality == "video":
+            return [self.video(math.prod(video.shape[:-1])) for video in output.pooler_output]
+        sizes = self.listed("image_sizes", "[images, 2]")
+        pairs = zip(sizes, output.pooler_output, strict=True)
+        return [
+            self._image(size, len(x) != self.side**2 + 1)._replace(frames=1) for size, x in pairs
+        ]
+
+    def pixel_layouts(self, modality: str) -> list[MediaLayout]:
+        if modality == "image":
+            sizes, counts = (
+                self.listed("image_sizes", "[images, 2]"),
+                self.inputs.get("batch_num_images"),
+            )
+            counts = [1] * len(sizes) if counts is None else torch.as_tensor(counts).tolist()
+            return list(map(self._image, sizes, (n == 1 for n in counts for _ in range(n))))
+        videos, frames = self.inputs["pixel_values_videos"].shape[:2]
+        return [MediaLayout(frames * self.per_frame, frames, is_video=True)] * int(videos)
+
     @property
     def per_frame(self) -> int:
         return int(self.side // self.core.config.spatial_pool_stride) ** 2
@@ -75,12 +89,12 @@ class Next(Llava):
     def packing(self) -> dict[str, Any]:
         return {"vision_feature_select_strategy": self.core.config.vision_feature_select_strategy}
 
-    def _image(self, size: list[int], length: int) -> MediaLayout:
+    def _image(self, size: list[int], is_tiled: bool) -> MediaLayout:
         """Find the newlines with the model's own packing, given patches of 0 and newlines of 1."""
         from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
         config, views, area = self.core.config, 1, self.side**2
-        if length != area + 1:  # OneVision gives each of several images only a global view.
+        if is_tiled:  # OneVision gives each of several images only a global view.
             pixels = config.vision_config.image_size
             views = image_size_to_num_patches(size, config.image_grid_pinpoints, pixels)
         packed: list[Tensor] = self.core.pack_image_features(
@@ -90,7 +104,7 @@ class Next(Llava):
         if tiled := int(is_patch.sum()) - area:
             rows = int((~is_patch).sum())
             grids += ((rows, tiled // rows),)
-        return MediaLayout(len(is_patch), grids=grids, is_patch=is_patch)
+        return MediaLayout(len(is_patch), views, grids=grids, is_patch=is_patch)
 
 
 class NextVideo(Next):
@@ -100,6 +114,7 @@ class NextVideo(Next):
 class OneVision(Next):
     """In LLaVA-OneVision, one newline ends a video."""
 
+    sizes = ("image_sizes", "batch_num_images")
     encoders: ClassVar = {
         "image": (*_IMAGE, "batch_num_images", "vision_aspect_ratio"),
         "video": _VIDEO,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tokensieve.integrations.transformers._encoder import tower_kinds
 from tokensieve.integrations.transformers._encoder.tower import Tower
-from tokensieve.integrations.transformers._families.base import PromptFormat, last_match
+from tokensieve.integrations.transformers._families.base import PromptFormat, last, last_match
 from tokensieve.integrations.transformers._families.layout import MediaLayout
 
 _OPENING_ANGLE, _CLOSING_ANGLE = 27, 29  # These are "<" and ">" in every Qwen's vocabulary.
@@ -32,6 +32,19 @@ class Qwen(PromptFormat):
 
     def tower_kind(self) -> type[Tower]:
         return tower_kinds.QwenViT
+
+    def placeholders(self, modality: str) -> Tensor:
+        return self.token_types() == (1 if modality == "image" else 2)
+
+    def latest(self, modality: str) -> dict[str, Tensor]:
+        (pixels, grids), layouts = self.encoders[modality], self.latest_layouts(modality)
+        patches = (
+            sum(x.size for x in layouts) * self.core.config.vision_config.spatial_merge_size**2
+        )
+        counts = {pixels: patches, grids: len(layouts)}
+        if modality == "video" and self.inputs.get("second_per_grid_ts") is not None:
+            counts["second_per_grid_ts"] = len(layouts)
+        return {name: last(self.inputs[name], count) for name, count in counts.items()}
 
     def in_vision(self) -> Tensor:
         return self.is_any("image", "video", "vision_start", "vision_end")

@@ -15,7 +15,12 @@ from torch import Tensor
 
 from tokensieve.integrations.transformers._encoder import tower_kinds
 from tokensieve.integrations.transformers._encoder.tower import Tower
-from tokensieve.integrations.transformers._families.base import PromptFormat, last_match, square
+from tokensieve.integrations.transformers._families.base import (
+    PromptFormat,
+    last,
+    last_match,
+    square,
+)
 from tokensieve.integrations.transformers._families.layout import MediaLayout
 
 # Every SmolVLM2 has the same vocabulary. In it, these are "\nFrame from ", and a video's
@@ -54,6 +59,11 @@ class SmolVLM(PromptFormat):
 
     def tower_kind(self) -> type[Tower]:
         return tower_kinds.Siglip
+
+    def latest(self, modality: str) -> dict[str, Tensor]:
+        views = int(self.is_any("image").sum()) // self.core.image_seq_len
+        names = (x for x in self.encoders[modality] if self.inputs.get(x) is not None)
+        return {name: last(self.inputs[name][0], views)[None] for name in names}
 
     def in_vision(self) -> Tensor:
         mask, tokens = torch.zeros_like(self.ids, dtype=torch.bool), self.ids.tolist()

@@ -24,6 +24,8 @@ class Record(NamedTuple):
     """A `[B, L]` mask of those that the model read."""
     tokens: Mapping[str, Tensor]
     """The model's inputs that have an entry for each token. The last position gives the next."""
+    answer: Tensor | None = None
+    """The ids that `generate` added, if they are known to be those in the cache."""
 
     @classmethod
     def of(cls, ids: Tensor, kept: Tensor, inputs: Mapping[str, Any]) -> "Record":
@@ -39,30 +41,50 @@ class Record(NamedTuple):
         """The number of the cache's entries that the prompt takes."""
         return self.tokens["input_ids"].shape[1]
 
-    def followed_by(self, ids: Tensor, attended: Tensor) -> "Record":
-        """Add `[B, n]` ids of text, whose mask is false for padding."""
-        positions = self.tokens["position_ids"]
-        more = {
-            "input_ids": ids,
-            "attention_mask": attended,
-            "position_ids": positions[..., -1:] + attended.cumsum(1).to(positions.device),
-            "token_type_ids": torch.zeros_like(ids),
-        }
-        tokens = {name: _joined(x, more[name]) for name, x in self.tokens.items()}
-        return Record(_joined(self.ids, ids), _joined(self.kept, attended), tokens)
+    @classmethod
+    def of_text(cls, ids: Tensor, attended: Tensor) -> "Record":
+        """Describe `[B, n]` ids of text, whose mask is false for padding, for `joined`."""
+        tokens = ids, attended, attended.cumsum(1) - 1, torch.zeros_like(ids)
+        return cls(ids, attended, dict(zip(PER_TOKEN, tokens, strict=True)))
 
-    def continued(self, ids: Tensor, attended: Tensor, cache: Any) -> "Record":
-        """Add what follows the prompt in `ids`, which begin with it, either whole or pruned."""
-        record, read = self._for_rows(len(ids)), length_of(cache) - self.length
-        for prompt in (record.ids, record.tokens["input_ids"]):
-            start = prompt.shape[1]
-            if 0 <= read < ids.shape[1] - start and ids[:, :start].equal(prompt.to(ids)):
-                return record.followed_by(ids[:, start:], attended[:, start:])
-        raise ValueError(
-            "generate cannot go on from a cache of a pruned prompt unless input_ids hold that "
-            "prompt, all that the model has read since, and something new. Give it those, or give "
-            "it the whole conversation and no cache"
-        )
+    def followed_by(self, ids: Tensor, attended: Tensor) -> "Record":
+        return self.joined(Record.of_text(ids, attended))
+
+    def joined(self, later: "Record") -> "Record":
+        """Add a later part of the conversation, whose positions start at 0."""
+        positions = self.tokens["position_ids"]
+        more = {**later.tokens}
+        more["position_ids"] = positions[..., -1:] + 1 + more["position_ids"].to(positions)
+        tokens = {name: _joined(x, more[name]) for name, x in self.tokens.items()}
+        return Record(_joined(self.ids, later.ids), _joined(self.kept, later.kept), tokens)
+
+    def resumed(self, ids: Tensor, attended: Tensor, cache: Any) -> tuple["Record", int]:
+        """Return the record of all that the cache holds of `ids`, and where the rest of them start.
+
+        The ids must begin with the prompt, whole or pruned. If they then depart from the answer,
+        as they do when a chat template has tidied it, the cache is cut back to where they agree.
+        """
+        record = self._for_rows(len(ids))
+        prompts = record.ids, record.tokens["input_ids"]
+        start = next((x.shape[1] for x in prompts if ids[:, : x.shape[1]].equal(x.to(ids))), None)
+        if start is None or length_of(cache) < self.length:
+            raise ValueError(
+                "generate cannot go on from a cache of a pruned prompt unless input_ids hold that "
+                "prompt. Give it those ids, or the whole conversation and no cache"
+            )
+        if start == ids.shape[1]:  # To answer the same prompt again, the model rereads its end.
+            tokens = {name: x[..., :-1] for name, x in record.tokens.items()}
+            record, start = Record(record.ids[:, :-1], record.kept[:, :-1], tokens), start - 1
+        read, agreed = length_of(cache) - record.length, 0
+        if self.answer is not None and len(self.answer) == len(ids):
+            given = ids[:, start:-1][:, : min(read, self.answer.shape[1])]
+            agreed = int(
+                (given == self.answer[:, : given.shape[1]].to(ids)).all(0).cumprod(0).sum()
+            )
+        if agreed < read:
+            _cut(cache, read - agreed)
+        end = start + agreed
+        return record.followed_by(ids[:, start:end], attended[:, start:end]), end
 
     def for_step(
         self, count: int, cache: Any, named: Mapping[str, Any], rows: int
@@ -153,6 +175,18 @@ def _after_forward(
 ) -> None:
     if (record := attached_to(named.get("position_ids"))) is not None:
         attach(cache_in(output if isinstance(output, Mapping) else named), record)
+
+
+def _cut(cache: Any, count: int) -> None:
+    """Drop a cache's last entries. A recurrent state or a static cache cannot go back."""
+    length = length_of(cache)
+    if not (cache.is_compileable or any(getattr(cache, "is_linear", ()))):
+        cache.crop(-count)
+    if length_of(cache) != length - count:
+        raise ValueError(
+            "generate cannot go on from a cache of this kind unless input_ids hold all that it has "
+            "read, and something more. Give it the whole conversation and no cache"
+        )
 
 
 def _joined(first: Tensor, second: Tensor) -> Tensor:

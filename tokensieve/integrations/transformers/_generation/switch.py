@@ -12,15 +12,18 @@ from torch.nn.functional import pad
 
 from tokensieve.integrations._modules import StandIn, unwrapped
 from tokensieve.integrations.transformers import _checks
+from tokensieve.integrations.transformers._encoder import run as encoder_run
 from tokensieve.integrations.transformers._families import registry
 from tokensieve.integrations.transformers._families.parts import core_of, generator_of
 from tokensieve.integrations.transformers._generation import pruned_cache
 from tokensieve.integrations.transformers._generation.pruned_cache import CACHES, Record, length_of
 from tokensieve.integrations.transformers._generation.whole_prompt import WholePrompt
 from tokensieve.integrations.transformers._options import Settings
+from tokensieve.integrations.transformers._result.assembly import counted
 from tokensieve.integrations.transformers._result.pruned_inputs import FEATURES, PrunedInputs
 
 _SETTINGS = "_tokensieve_settings"
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 def enable_pruning(model: nn.Module, /, **options: Any) -> None:
@@ -32,13 +35,15 @@ def enable_pruning(model: nn.Module, /, **options: Any) -> None:
 
     Args:
         model: A model that can `generate`, as `AutoModelForImageTextToText` loads it.
-        options: The keywords of `prune_inputs`.
+        options: The keywords of `prune_inputs`, except that `patch_cache` goes to `generate`.
 
     Example::
 
         enable_pruning(model, method="vidcom2", q=0.75, reuse=0.08)
         answer = model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
     """
+    if options.get("patch_cache") is not None:
+        raise TypeError("pass patch_cache to generate, so that the model holds nobody's pictures")
     settings = replace(Settings.checked(**options), use_cache=None)  # Each call has its own.
     settings.require_fit(model)
     serve(model)
@@ -65,7 +70,10 @@ def _generate(own: Callable[..., Any] | None, model: Any, /, *arguments: Any, **
 
     plain = own or partial(type(model).generate, model)
     names = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
-    call = _Call(model, dict(zip(names, arguments, strict=False), **named))
+    patch_cache = named.pop("patch_cache", None)
+    call = _Call(model, dict(zip(names, arguments, strict=False), **named), patch_cache)
+    if patch_cache is not None and call.settings is None:
+        raise TypeError("generate takes a patch_cache only after enable_pruning")
     if (ids := call.given.pop("inputs", None)) is not None:
         call.given["input_ids"] = ids
     if (shown := call.given.get("input_ids")) is None or (record := call.rewrite()) is None:
@@ -79,6 +87,12 @@ class _Call:
 
     model: Any
     given: dict[str, Any]
+    patch_cache: object
+
+    @property
+    def settings(self) -> Settings | None:
+        settings: Settings | None = vars(self.model).get(_SETTINGS)
+        return settings
 
     @property
     def cache(self) -> Any:
@@ -98,19 +112,14 @@ class _Call:
         if (positions := given.get("position_ids")) is not None and not has_pixels:
             return pruned_cache.attached_to(positions) or self._unlabelled()
         if held is not None:
-            return self._continued(held)
-        settings = vars(self.model).get(_SETTINGS)
-        if settings is None or not (has_pixels or given.get(FEATURES)):
+            return self._continued(*held.resumed(given["input_ids"], self._attended(), self.cache))
+        if self.settings is None or not (has_pixels or given.get(FEATURES)):
             return None
-        if length_of(self.cache):
-            raise ValueError(_NEW_MEDIA)
-        self._require_servable()
-        theirs = {x: given.pop(x) for x in [*given] if x in CACHES or x.startswith("negative_")}
-        pruned: PrunedInputs = settings.run(
-            self.model, given | {"attention_mask": self._attended()}
-        )
-        self.given = dict(pruned) | theirs
-        return pruned.record
+        if read := length_of(self.cache):
+            return self._continued(self._of_text(read), read)
+        pruned = self._pruned(self.settings, {"attention_mask": self._attended()})
+        self.given = self._for_generate() | dict(pruned)
+        return pruned._record
 
     def run(self, plain: Callable[..., Any], shown: Tensor, record: Record) -> Any:
         """Generate from the rewritten arguments, for a caller who passed the ids `shown`."""
@@ -125,16 +134,26 @@ class _Call:
         if times > 1 and length_of(cache):  # `generate` repeats all its inputs but a cache.
             cache.reorder_cache(torch.arange(len(shown) * times, device=shown.device) // times)
 
-        prompt, output = WholePrompt(shown, given["input_ids"].shape[1]), None
+        if given.get(FEATURES) and (read := length_of(cache)):
+            # `generate` shares the features out by counting placeholders, even those already read.
+            ids = given["input_ids"] = given["input_ids"].clone()
+            ids[:, :read] = _checks.padding_id(self.model)
+
+        prompt = WholePrompt(shown, given["input_ids"].shape[1])
         try:
             is_same = shown.equal(given["input_ids"].to(shown))
             output = plain(**given | ({} if is_same else prompt.arguments(given, self.setting)))
         finally:  # A turn that is interrupted has written to the caller's cache too.
-            pruned_cache.attach(cache, record)
+            if length_of(cache) >= record.length:
+                pruned_cache.attach(cache, record)
+        sequences = prompt.restored(getattr(output, "sequences", output))
+        if (self.setting("num_beams") or 1) == 1:  # Otherwise the cache's rows are other beams.
+            record = record._replace(answer=sequences[:, shown.shape[1] :].clone())
+        pruned_cache.attach(cache, record)
         if isinstance(output, Tensor):
-            return prompt.restored(output)
+            return sequences
         pruned_cache.attach(pruned_cache.cache_in(output), record)
-        output.sequences = prompt.restored(output.sequences)
+        output.sequences = sequences
         return output
 
     def _unlabelled(self) -> Record | None:
@@ -145,18 +164,54 @@ class _Call:
             return None
         return Record.of(given["input_ids"], self._attended(), given)
 
-    def _continued(self, held: Record) -> Record:
-        """Go on from a cache. The pixels that the caller passes again are already in it."""
-        ids, family = self.given["input_ids"], registry.family_of(self.model)
-        record = held.continued(ids, self._attended(), self.cache)
-        if _checks.media_in(self.model, record.ids[:, held.ids.shape[1] :]):
-            raise ValueError(_NEW_MEDIA)
-        tokens = record.tokens
-        window = _checks.sliding_window(self.model)
+    def _of_text(self, read: int) -> Record:
+        """Describe a cache that was filled without pruning, by the first turns of a chat."""
+        ids, attended = self.given["input_ids"][:, :read], self._attended()[:, :read]
+        family = registry.family_of(self.model)
+        if read >= self.given["input_ids"].shape[1] or _checks.media_in(self.model, ids):
+            raise ValueError(
+                "with pruning, generate cannot go on from a cache that was filled without it, "
+                "unless that holds only text. Give it the whole conversation and no cache"
+            )
+        positions = counted(attended)
+        positions = positions.expand(4, -1, -1) if family.position_axes > 1 else positions
+        tokens = {"input_ids": ids, "attention_mask": attended.long(), "position_ids": positions}
+        return Record(
+            ids, attended, tokens | dict.fromkeys(family.per_token, torch.zeros_like(ids))
+        )
+
+    def _continued(self, held: Record, start: int) -> Record:
+        """Go on from a cache that holds the ids before `start`. Only later media are encoded."""
+        given, features = self.given, dict[str, Any]()
+        rest = {"input_ids": given["input_ids"], "attention_mask": self._attended()}
+        rest |= {x: given[x] for x in _TOKEN_TYPES if given.get(x) is not None}
+        rest = {name: x[:, start:] for name, x in rest.items()}
+        if not _checks.media_in(self.model, rest["input_ids"]):
+            record = held.followed_by(rest["input_ids"], rest["attention_mask"])
+        else:
+            _checks.one_conversation(len(held.ids))
+            rest = encoder_run.with_latest_media(self.model, self._for_the_prompt() | rest)
+            pruned = self._pruned(self.settings or Settings.checked(), rest)
+            record, features = held.joined(pruned._record), pruned._features_after(held.length)
+        tokens, window = record.tokens, _checks.sliding_window(self.model)
         _checks.within_window(window, tokens["position_ids"], tokens["attention_mask"])
-        others = {x: value for x, value in self.given.items() if x not in family.inputs_read()}
-        self.given = others | dict(tokens)
+        self.given = self._for_generate() | dict(tokens) | features
         return record
+
+    def _pruned(self, settings: Settings, changes: dict[str, Any]) -> PrunedInputs:
+        self._require_servable()
+        return settings.with_cache(self.patch_cache).run(
+            self.model, self._for_the_prompt() | changes
+        )
+
+    def _for_the_prompt(self) -> dict[str, Any]:
+        """Return all the arguments but those that only `generate` understands."""
+        return {x: y for x, y in self.given.items() if not x.startswith((*CACHES, "negative_"))}
+
+    def _for_generate(self) -> dict[str, Any]:
+        """Return the arguments that pruning leaves as they are."""
+        read = registry.family_of(self.model).inputs_read()
+        return {name: value for name, value in self.given.items() if name not in read}
 
     def _attended(self) -> Tensor:
         special = self.setting("pad_token_id"), self.setting("eos_token_id")
@@ -184,9 +239,3 @@ class _Call:
             filler = _checks.padding_id(self.model)
             given["input_ids"] = pad(given["input_ids"], (1, 0), value=filler)
             given["attention_mask"] = pad(attended.long(), (1, 0))
-
-
-_NEW_MEDIA = (
-    "with pruning, generate cannot go on from a cache to new images or videos. Give it the whole "
-    "conversation and no cache"
-)

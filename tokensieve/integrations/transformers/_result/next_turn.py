@@ -1,12 +1,13 @@
 """Build a later turn of a chat from a pruned prompt, the model's answer, and more text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tokensieve.integrations.transformers import _checks
+from tokensieve.integrations.transformers._encoder.feature_rows import Features
 from tokensieve.integrations.transformers._generation.pruned_cache import CACHES, Record, length_of
 
 
@@ -19,32 +20,25 @@ class Turn(NamedTuple):
     """The cache under its name. It is empty if the model must read the whole conversation."""
 
 
-def after(
-    model: Any,
-    prompt: Record,
-    embeds: Tensor | None,
-    output: Any,
-    new: Mapping[str, Any] | Tensor,
-) -> Turn:
-    """`embeds` are the prompt's `inputs_embeds`, if it has any."""
+def after(model: Any, prompt: Record, output: Any, new: Record, embeds: Sequence[Tensor]) -> Turn:
+    """`embeds` are the `inputs_embeds` of the prompt and of the new part, if they have any."""
     ids = prompt.tokens["input_ids"]
     answer = _answer(ids, output)
-    new_ids, new_mask = (x.to(ids.device) for x in _new_text(model, new, len(ids)))
-    more_ids = torch.cat([answer, new_ids], 1)
-    added = torch.cat([_spoken(model, answer), new_mask], 1)
-    record = prompt.followed_by(more_ids, added)
+    record = prompt.followed_by(answer, _spoken(model, answer)).joined(new)
 
     seen = ids.shape[1] + answer.shape[1] - 1  # The model has not read its own last token.
-    cache = _usable_cache(model, output, seen, has_gaps=not added.all())
+    has_gaps = not record.tokens["attention_mask"][:, ids.shape[1] :].all()
+    cache = _usable_cache(model, output, seen, has_gaps)
     # Padding moves as far left as the cache lets it, so that each row ends in a token.
     attended = record.tokens["attention_mask"].bool().clone()
     attended[:, : seen if cache else 0] = False
     rows = torch.arange(len(ids), device=ids.device)[:, None]
     order = attended.argsort(dim=1, stable=True)
     tokens = {name: x[..., rows, order] for name, x in record.tokens.items()}
-    if embeds is not None:
-        more = model.get_input_embeddings()(more_ids).to(embeds)
-        tokens["inputs_embeds"] = torch.cat([embeds, more], 1)[rows, order]
+    if embeds:
+        first, last = embeds
+        spoken = model.get_input_embeddings()(answer).to(first)
+        tokens["inputs_embeds"] = torch.cat([first, spoken, last.to(first)], 1)[rows, order]
     window = _checks.sliding_window(model)
     _checks.within_window(window, tokens["position_ids"], tokens["attention_mask"])
     return Turn(record, tokens, cache)
@@ -63,16 +57,24 @@ def _answer(ids: Tensor, output: Any) -> Tensor:
     return sequences[:, ids.shape[1] :]
 
 
-def _new_text(model: Any, new: Mapping[str, Any] | Tensor, prompts: int) -> tuple[Tensor, Tensor]:
-    ids, mask = _checks.ids_and_mask("new", {"input_ids": new} if isinstance(new, Tensor) else new)
-    if len(ids) != prompts:
-        raise ValueError(f"new must have a row for each of the {prompts} prompts, got {len(ids)}")
-    if _checks.media_in(model, ids):
-        raise ValueError(
-            "new must be only the text that follows the answer, got image or video tokens. "
-            "To add media, give the whole conversation to prune_inputs"
-        )
-    return ids, mask
+def joined_features(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """Join the encoder outputs of two parts of one prompt."""
+
+    def joined(*parts: Any) -> Any:
+        both = [Features(x) for x in parts]
+        rows = torch.cat([part for features in both for part in features.parts])
+        return both[0].for_model(rows, [len(rows)])
+
+    found = {**first, **second}
+    for modality in first.keys() & second.keys():
+        old, new = first[modality], second[modality]
+        fields = {"pooler_output": joined(old.pooler_output, new.pooler_output)}
+        if "deepstack_features" in old:
+            fields["deepstack_features"] = [
+                *map(joined, old.deepstack_features, new.deepstack_features)
+            ]
+        found[modality] = type(old)(**fields)
+    return found
 
 
 def _spoken(model: Any, answer: Tensor) -> Tensor:
