@@ -33,8 +33,13 @@ def residual_sums(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], previous: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """Return the `l1_sums` of the residuals against the `previous` ones, and the residuals."""
-    residuals = store_residuals(outputs, inputs)
+    residuals = first_block_residuals(outputs, inputs)
     return l1_sums(residuals, previous, False)[0], residuals
+
+
+def first_block_residuals(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return output − input. This may overflow, which makes FirstBlockCache compute the step."""
+    return [(y - x).to(y.dtype).contiguous() for y, x in zip(outputs, inputs, strict=True)]
 
 
 def magnitude_ratio(current: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
@@ -53,12 +58,12 @@ def snapshot(streams: Sequence[Tensor]) -> list[Tensor]:
 
 def store_residuals(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return output − input, in the output's dtype."""
-    return [(y - x).to(y.dtype).contiguous() for y, x in zip(outputs, inputs, strict=True)]
+    return [_rounded(y - x, y.dtype) for y, x in zip(outputs, inputs, strict=True)]
 
 
 def apply_residuals(residuals: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return input + residual, in the residual's dtype."""
-    return [(x + r).to(r.dtype).contiguous() for r, x in zip(residuals, inputs, strict=True)]
+    return [_rounded(x + r, r.dtype) for r, x in zip(residuals, inputs, strict=True)]
 
 
 def apply_forecast(
@@ -79,8 +84,14 @@ def apply_forecast(
         latest = r2.to(wide(r2, r1, x))
         # The divisor is a tensor because on a GPU, PyTorch multiplies by a number's reciprocal.
         forecast = latest + (latest - r1) * ahead / latest.new_full((), gap)
-        results.append((forecast + x).to(r2.dtype).contiguous())
+        results.append(_rounded(forecast + x, r2.dtype))
     return results
+
+
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round a temporary to `dtype`. float16 saturates, as in the models that clip their streams."""
+    result, largest = x.to(dtype).contiguous(), torch.finfo(dtype).max
+    return result.clamp_(-largest, largest) if dtype == torch.float16 else result
 
 
 def _l1_sums(current: Sequence[Tensor], previous: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

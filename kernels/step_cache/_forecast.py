@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, tunable
-from tokensieve.kernels.step_cache._residuals import new_like
+from tokensieve.kernels.step_cache._residuals import new_like, rounded
 from tokensieve.kernels.step_cache._tiles import PairLayout, blocks, groups, layout_of, load_tile
 
 
@@ -58,7 +58,7 @@ def _forecast_stream(
         latest = residual.to(tl.float32)
         change = (((latest - earlier) * ahead).to(tl.float64) * inverse_gap).to(tl.float32)
         result = latest + change + x.to(tl.float32)
-        tl.store(result_ptr + offsets, result.to(residual.dtype), inside)
+        tl.store(result_ptr + offsets, rounded(result, residual.dtype), inside)
 
 
 @triton.jit(do_not_specialize=["ahead", "gap"])

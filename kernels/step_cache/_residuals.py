@@ -32,6 +32,14 @@ def combine(gpu: Gpu, a: Sequence[Tensor], b: Sequence[Tensor], sign: int) -> li
 
 
 @triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds float32 to `dtype`. float16 saturates, and NaN stays NaN on every backend."""
+    if dtype == tl.float16:
+        x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
+    return x.to(dtype)
+
+
+@triton.jit
 def _combine_pair(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor | None,
@@ -47,7 +55,7 @@ def _combine_pair(
             a_ptr, b_ptr, layout, tile // across, tile % across, ROWS, COLUMNS
         )
         if SIGN != 0:
-            a = (a.to(tl.float32) + b.to(tl.float32) * SIGN).to(a.dtype)
+            a = rounded(a.to(tl.float32) + b.to(tl.float32) * SIGN, a.dtype)
         tl.store(result_ptr + offsets, a, inside)
 
 

@@ -29,7 +29,7 @@ def l1_sums(
 def residual_sums(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], previous: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    residuals = reference.store_residuals(outputs, inputs)
+    residuals = reference.first_block_residuals(outputs, inputs)
     return _sums(residuals, previous, with_current=True), residuals
 
 
@@ -40,18 +40,19 @@ def apply_forecast(
     ahead: int,
     gap: int,
 ) -> list[Tensor]:
-    """A 16-bit forecast is rounded to its dtype, like any residual, before the input is added.
+    """A bfloat16 forecast is rounded to its dtype, like any residual, before the input is added.
 
     Both ops compute in float32 internally. Keeping float32 between them would make this slower than
-    the plain formula, which rounds four times. Wider dtypes get the reference's bits.
+    the plain formula, which rounds four times. Other dtypes get the reference's bits, because in
+    float16 the forecast alone could overflow where its sum with the input does not.
     """
     results = []
     for r2, r1, x in zip(residuals, earlier, inputs, strict=True):
-        if not r2.dtype == r1.dtype == x.dtype:
+        if r2.dtype == torch.float16 or not r2.dtype == r1.dtype == x.dtype:
             results += reference.apply_forecast([r2], [r1], [x], ahead, gap)
             continue
         forecast = r2.new_empty(r2.shape)
-        if r2.dtype.itemsize == 2:
+        if r2.dtype == torch.bfloat16:
             torch.lerp(r2, r1, -ahead / gap, out=forecast)
         else:
             change = torch.sub(r2, r1, out=forecast)

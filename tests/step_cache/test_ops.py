@@ -45,9 +45,8 @@ def test_the_cpus_parts_add_up(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_checker_refuses_a_wrong_16_bit_forecast_on_a_cpu(monkeypatch, dtype):
-    a, b = arguments("apply a forecast", *([x.to(dtype)] for (x,) in neighbours([(30, 8)])))
+def test_the_checker_refuses_a_wrong_bfloat16_forecast_on_a_cpu(monkeypatch):
+    a, b = arguments("apply a forecast", *([x.bfloat16()] for (x,) in neighbours([(30, 8)])))
     verify_pass("apply a forecast", a, b, "auto")
     monkeypatch.setattr(torch, "lerp", lambda r2, r1, weight, out: out.copy_(r2.lerp(r1, -0.5)))
     with pytest.raises(ParityError):

@@ -48,7 +48,7 @@ class Pass(NamedTuple):
     lists: int = 2
     """With three, the second argument is the other two, end to end."""
     rounds_twice_on_a_cpu: bool = False
-    """If so, the tuned CPU code's 16-bit results follow the rule for values."""
+    """If so, the tuned CPU code's bfloat16 results follow the rule for values."""
 
 
 def _eager_l1(a: Streams, b: Streams) -> Any:
@@ -68,7 +68,7 @@ def _three(a: Streams, b: Streams) -> tuple[Streams, Streams, Streams]:
 
 def _first_block_residuals(a: Streams, b: Streams) -> tuple[Streams, Streams]:
     outputs, inputs, earlier = _three(a, b)
-    return reference.store_residuals(outputs, inputs), earlier
+    return reference.first_block_residuals(outputs, inputs), earlier
 
 
 def _eager_first_block(a: Streams, b: Streams) -> Any:
@@ -160,7 +160,7 @@ def verify_pass(name: str, a: Streams, b: Streams, backend: Backend) -> float:
     )
     is_tuned = backend == "auto" and not a[0].is_cuda and each.rounds_twice_on_a_cpu
     for index, (ours, right) in enumerate(zip(results, expected, strict=True)):
-        if is_tuned and ours.itemsize == 2 and ours.numel():
+        if is_tuned and ours.dtype == torch.bfloat16 and ours.numel():
             exact = each.reference(*([x.double() for x in side] for side in (a, b)))[index]
             require_close(f"{name}, stream {index}", ours, right, exact)
         else:
@@ -246,6 +246,20 @@ def _linear_residuals(device: torch.device, backend: Backend) -> str:
         (result,) = _streams.apply_forecast([r2], [r1], [x], step - second, second - first, backend)
         require_equal(f"step {step} from steps {first} and {second}", result, x + right)
     return "forecast exactly"
+
+
+def _float16_saturates(device: torch.device, backend: Backend) -> str:
+    """FLUX clips its float16 stream, so a sum or a difference of two values can overflow."""
+    x = torch.tensor([65504, -65504, 4e4, 1, torch.nan], dtype=torch.float16, device=device)
+    zero, doubled = torch.zeros_like(x), x.new_tensor([65504, -65504, 65504, 2, torch.nan])
+    for name, (result,), right in [
+        ("residual", _streams.store_residuals([x], [-x], backend), doubled),
+        ("sum", _streams.apply_residuals([x], [x], backend), doubled),
+        ("forecast", _streams.apply_forecast([x], [zero], [zero], 1, 1, backend), doubled),
+        ("forecast and input", _streams.apply_forecast([x], [zero], [-x], 1, 1, backend), x),
+    ]:
+        require_equal(name, result.nan_to_num(7, 8, 9), right.nan_to_num(7))
+    return "finite, and NaN is kept"
 
 
 def _every_pass(video: Tensor, backend: Backend) -> list[Tensor]:
@@ -338,6 +352,7 @@ SUITE = Suite(
         Case("golden schedules", _golden_schedules, slow=True),
         Case("real tokens, float16", _real_tokens),
         Case("residuals that are linear in the step", _linear_residuals),
+        Case("float16 at its largest value", _float16_saturates),
         _case("video and audio, bfloat16", [(1, 70, 128), (1, 9, 48)], Tensor.bfloat16),
         _case("a dtype for each stream", [(5, 33)] * 3, Tensor.half, Tensor.float, Tensor.bfloat16),
         _case("one element, and an empty stream", [(1,), (0, 8)], Tensor.float),
