@@ -4,8 +4,8 @@ The rules are those of MagCache (Ma et al., 2025), TeaCache (Liu et al., CVPR 20
 FirstBlockCache, and Spectrum's widening schedule (arXiv 2603.01623). The tensor passes that measure
 the distances are in `step_cache.py`.
 
-Where a rule measures the data, it gets one measurement for each group of streams that is judged
-separately, such as video and audio. It skips the step only if every group allows that.
+Where a rule measures the data, it gets one measurement for each group that is judged separately,
+such as a sample's video or its audio. It skips the step only if every group allows that.
 """
 
 import functools
@@ -68,7 +68,7 @@ class Limits:
             return Decision("no usable distance", errors)
         worst = max(errors)
         within = worst <= self.threshold if self.inclusive else worst < self.threshold
-        # A fitted polynomial can be negative, and a threshold of 0 must still never skip.
+        # Even where an equal error allows a skip, a threshold of 0 never does.
         if not within or self.threshold == 0:
             return Decision("threshold", errors)
         if self.max_skip_steps is not None and count > self.max_skip_steps:
@@ -151,7 +151,10 @@ class TeaRule:
             return Decision(WARM_UP)
         if step >= self.num_steps - self.last_steps:
             return Decision("last step")
-        drift.add([self._polynomial(_distance(each)) for each in sums])
+        changes = [self._polynomial(_distance(each)) for each in sums]
+        if any(change < 0 for change in changes):  # The polynomial was not fitted to this distance.
+            return Decision("negative estimate", tuple(changes))
+        drift.add(changes)
         return self.limits.decide(drift.errors, drift.count)
 
     def _polynomial(self, x: float) -> float:

@@ -16,11 +16,15 @@ AXES = (4, 4, 4)
 
 RATIOS = [1.0, 1.02, 1.01, 0.99, 1.2, 1.01, 0.98, 0.97]
 MAG = {"threshold": 0.1, "max_skip_steps": 2, "retention_ratio": 0.25}
+AUTHORS = {"last_steps": 0, "forecast": None}
+"""These arguments give MagCache its authors' rule, and the next ones FirstBlockCache."""
+PARA_ATTENTION = {"max_skip_steps": None, "warmup_steps": 0, "forecast": None}
+TWO_IN_THREE = {"threshold": 1e9, "max_skip_steps": 2, "forecast": None}
 CACHES = {
-    "mag": lambda steps=STEPS: MagCache(RATIOS, num_steps=steps, **MAG),
-    "tea": lambda steps=STEPS: TeaCache([1, 0], num_steps=steps, threshold=1e9, max_skip_steps=2),
-    "first block": lambda steps=None: FirstBlockCache(threshold=1e9, max_skip_steps=2),
-    "forecast": lambda steps=None: Schedule([1, 4], forecast="linear"),
+    "mag": lambda steps=STEPS: MagCache(RATIOS, num_steps=steps, **MAG, **AUTHORS),
+    "tea": lambda steps=STEPS: TeaCache([1, 0], num_steps=steps, **TWO_IN_THREE),
+    "first block": lambda steps=None: FirstBlockCache(warmup_steps=0, **TWO_IN_THREE),
+    "forecast": lambda steps=None: Schedule([1, 4]),
 }
 SKIPPED = {
     "mag": [2, 3, 5, 6],
@@ -255,6 +259,27 @@ def watch(module, pre=False):
     else:
         module.register_forward_hook(lambda _, arguments, result: calls.append(result))
     return calls
+
+
+def first_call(host, **options):
+    """The positional and keyword arguments with which the pipeline first calls its transformer."""
+    calls = []
+    with host.model.register_forward_pre_hook(
+        lambda _, *call: calls.append(call), with_kwargs=True
+    ):
+        host(guided=False, steps=1, **options)
+    return calls[0]
+
+
+@torch.no_grad()
+def call_at(model, step, args, kwargs):
+    """Not every model has `cache_context`, so this does what it does."""
+    with diffusers.CacheMixin.cache_context(model, "cond", step_index=step):
+        return model(*args, **kwargs)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def signals_of(cache):

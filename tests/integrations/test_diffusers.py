@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from itertools import pairwise
 
 import diffusers
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_same, python
-from tests.integrations.families import signals_of, watch
+from tests.integrations.families import AUTHORS, signals_of, watch
 from tests.integrations.kandinsky import STEPS, TINY, generate, pipeline_of, tiny6
 from tokensieve.integrations.diffusers import disable_step_cache, enable_step_cache
 from tokensieve.perf.data import seeded_normal
@@ -38,8 +39,8 @@ def k5():
 
 
 @torch.no_grad()
-def denoise5(model, times, names=(None, None), seed=0):
-    """The loop of Kandinsky 5's pipelines, which name no branch and update the latents in place."""
+def denoise5(model, times, names=(None, None), seed=0, cache=None):
+    """A loop of one's own over Kandinsky 5, which updates the latents in place."""
     normal = seeded_normal("cpu")
     prompts = [(normal(1, 5, 8), normal(1, 8)) for _ in names]
     latents = normal(1, 2, 4, 4, 4) + seed
@@ -51,14 +52,15 @@ def denoise5(model, times, names=(None, None), seed=0):
         with model.cache_context(name):
             return model(*arguments).sample
 
-    for time in times:
-        cond, *uncond = (velocity(n, *p, time) for n, p in zip(names, prompts, strict=True))
-        latents -= 0.1 * (cond + 2 * sum(cond - x for x in uncond))
+    with cache.request(len(times), calls_per_step=len(names)) if cache else nullcontext():
+        for time in times:
+            cond, *uncond = (velocity(n, *p, time) for n, p in zip(names, prompts, strict=True))
+            latents -= 0.1 * (cond + 2 * sum(cond - x for x in uncond))
     return latents
 
 
 def magcache(**options):
-    return MagCache(KANDINSKY6_PRO_RATIOS, **{"num_steps": STEPS, **options})
+    return MagCache(KANDINSKY6_PRO_RATIOS, **{"num_steps": STEPS, **AUTHORS, **options})
 
 
 @pytest.mark.parametrize("method", ["magcache", "teacache"])
@@ -120,7 +122,11 @@ def test_the_signal_is_what_the_first_self_attention_gets(k5, k6, options):
     parts6 = [first.video_dec_block, first.audio_dec_block][: 2 - len(options)]
     for model, parts, run in [
         (k6, parts6, lambda: generate(k6, steps=1, **options)),
-        (k5, [k5.visual_transformer_blocks[0]], lambda: denoise5(k5, torch.tensor([900.0]))),
+        (
+            k5,
+            [k5.visual_transformer_blocks[0]],
+            lambda: denoise5(k5, torch.tensor([900.0]), cache=cache),
+        ),
     ]:
         enable_step_cache(model, cache := TeaCache([1], num_steps=1))
         signals, attended = signals_of(cache), watch(parts[0].self_attention)
@@ -134,13 +140,16 @@ def test_the_signal_is_what_the_first_self_attention_gets(k5, k6, options):
 
 def test_first_block_cache_on_both_kandinskys(k5, k6):
     times = torch.linspace(1000, 100, 4)
-    for model, run in [(k5, lambda: [denoise5(k5, times)]), (k6, lambda: generate(k6, steps=4))]:
-        plain = run()
-        enable_step_cache(model, FirstBlockCache(threshold=0))
-        assert_same(run(), plain)
-        enable_step_cache(model, cache := FirstBlockCache(threshold=99, max_skip_steps=1))
+    for model, run in [
+        (k5, lambda cache: [denoise5(k5, times, cache=cache)]),
+        (k6, lambda cache: generate(k6, steps=4)),
+    ]:
+        plain = run(None)
+        assert_same(run(enable_step_cache(model, FirstBlockCache(threshold=0))), plain)
+        cache = FirstBlockCache(threshold=99, max_skip_steps=1, warmup_steps=0, forecast=None)
+        enable_step_cache(model, cache)
         calls = [watch(block) for block in model.visual_transformer_blocks]
-        for ours, exact in zip(run(), plain, strict=True):
+        for ours, exact in zip(run(cache), plain, strict=True):
             assert 0 < (ours - exact).norm() < 0.5 * exact.norm()
         assert (list(map(len, calls)), cache.skipped_steps(1)) == ([8, 4, 4], [1, 3])
 
@@ -179,14 +188,12 @@ def test_a_request_after_one_that_was_cut_short(k6, last_step):
     assert_same(generate(k6), expected)
 
 
-def test_another_number_of_steps_is_not_silent(k6):
-    enable_step_cache(k6, magcache())
-    expected = generate(k6)
-    with pytest.warns(UserWarning, match="ran 4 steps, and its step cache has num_steps=10"):
-        generate(k6, steps=4)
-    with pytest.raises(ValueError, match="step must be from 0 to 9, got 10"):
-        generate(k6, steps=12)
-    assert_same(generate(k6), expected)
+@pytest.mark.filterwarnings("error:a request ran")
+def test_a_pipeline_gives_a_bare_transformer_its_number_of_steps(k6):
+    cache = enable_step_cache(k6, magcache())
+    for steps in (4, 12):
+        generate(k6, steps=steps)
+        assert (len(cache.report()), bool(cache.skipped_steps())) == (2 * steps, True)
 
 
 @pytest.mark.parametrize("names", [("cond",), ("cond", "uncond")])
@@ -195,16 +202,15 @@ def test_kandinsky_5_agrees_with_diffusers_own_magcache(k5, names):
     settings = {"threshold": 0.06, "max_skip_steps": 3, "retention_ratio": 0.2}
     k5.enable_cache(diffusers.MagCacheConfig(mag_ratios=ratios, num_inference_steps=20, **settings))
     theirs = denoise5(k5, times, names)
-    cache = MagCache(ratios, num_steps=20, **settings)
+    cache = MagCache(ratios, **settings, **AUTHORS)
     with pytest.raises(ValueError, match="disable_cache"):
         enable_step_cache(k5, cache)
     k5.disable_cache()
     assert not torch.equal(denoise5(k5, times, names), theirs)
 
     enable_step_cache(k5, cache)
-    assert_same(
-        [denoise5(k5, times, names), denoise5(k5, times, [None] * len(names))], [theirs] * 2
-    )
+    for each in (names, [None] * len(names)):
+        assert_same([denoise5(k5, times, each, cache=cache)], [theirs])
 
 
 @pytest.mark.parametrize("names", [(None,), (None, None), ("positive", "negative"), ("uncond",)])
@@ -213,23 +219,11 @@ def test_steps_that_share_a_16_bit_timestep(k5, names):
     assert len(times.unique()) < STEPS
     enable_step_cache(k5, cache := magcache())
     for seed in range(2):
-        denoise5(k5, times, names, seed)
+        denoise5(k5, times, names, seed, cache)
         branches = [1] if names == ("uncond",) else range(len(names))
         assert [cache.skipped_steps(branch) for branch in branches] == [[2, 3, 5, 6, 8]] * len(
             names
         )
-
-
-@pytest.mark.filterwarnings("ignore:a request ran 2")
-@pytest.mark.parametrize("names", [(None,), (None, None), ("cond", "uncond")])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
-def test_first_steps_that_share_a_rounded_timestep(k5, names, dtype):
-    times = torch.tensor([1000, 1000, 1000, 996, 996, 900]).to(dtype)
-    enable_step_cache(k5, cache := TeaCache([1], num_steps=6, threshold=99))
-    denoise5(k5, times[:2], names, seed=3)  # Abandoned, while its timestep is still the first.
-    for _ in range(2):
-        denoise5(k5, times, names)
-        assert cache.skipped_steps(len(names) - 1) == [1, 2, 3, 4]
 
 
 @torch.no_grad()
@@ -238,7 +232,10 @@ def test_one_cache_on_two_transformers_keeps_their_residuals_apart(k6):
     for weight in second.visual_transformer_blocks.parameters():
         weight.mul_(2)
     inputs = [torch.ones(shape) for shape in [(1, 2, 4, 4, 4), (1, 5, 8), (1, 8), (1,)]]
-    right, cache = second(*inputs).sample, MagCache([1.0], num_steps=3, retention_ratio=0)
+    right, cache = (
+        second(*inputs).sample,
+        MagCache([1.0], num_steps=3, retention_ratio=0, **AUTHORS),
+    )
     for model in (k6, second):
         enable_step_cache(model, cache)
     for step, model in enumerate([k6, second, second]):
@@ -270,43 +267,27 @@ def test_a_call_that_fails_ends_its_request(k5, stack, fault):
         raise fault
 
     times = torch.linspace(1000, 100, STEPS)
-    enable_step_cache(k5, magcache(retention_ratio=0))
-    expected = denoise5(k5, times)
-    denoise5(k5, times[:1], [None])
+    cache = enable_step_cache(k5, magcache(retention_ratio=0))
+    expected = denoise5(k5, times, cache=cache)
     with getattr(k5, stack)[0].register_forward_pre_hook(fail), pytest.raises(fault):
-        denoise5(k5, times)
+        denoise5(k5, times, seed=1, cache=cache)
     assert isinstance(k5.visual_transformer_blocks, torch.nn.ModuleList)
-    assert_same([denoise5(k5, times)], [expected])
-
-
-@pytest.mark.parametrize("seed", [0, 1])
-def test_a_request_abandoned_after_its_first_step(k5, seed):
-    times = torch.linspace(1000, 100, STEPS).bfloat16()
-    enable_step_cache(k5, cache := magcache(retention_ratio=0))
-    expected = denoise5(k5, times)
-    denoise5(k5, times[:1], seed=seed)
-    if seed == 0:  # The same latents look like further branches.
-        cache.reset()
-    assert_same([denoise5(k5, times)], [expected])
-
-
-@pytest.mark.parametrize("names", [(None, None), ("cond", "uncond")])
-def test_a_solver_that_repeats_a_timestep_is_asked_for_the_step(k5, names):
-    enable_step_cache(k5, magcache())
-    with pytest.raises(ValueError, match=r"timestep 900 came again .* step_index=i"):
-        denoise5(k5, torch.tensor([1000.0, 900, 900, 800]), names)
+    assert_same([denoise5(k5, times, cache=cache)], [expected])
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_of_the_model_runs_its_own_blocks(k5, duplicate):
     enable_step_cache(k5, cache := magcache())
-    denoise5(k5, torch.tensor([1000.0]), ("cond", "uncond"), seed=3)
-    twin = duplicate(k5)
+    inputs = torch.ones(1, 2, 4, 4, 4), torch.ones(1, 5, 8), torch.ones(1), torch.ones(1, 8)
+    with torch.no_grad(), k5.cache_context("cond", step_index=0):  # It leaves a residual behind.
+        k5(*inputs, [torch.arange(2)] * 3, torch.arange(5))
+    twin, own_cache = duplicate((k5, cache))
     calls = watch(twin.visual_transformer_blocks[0])
-    denoise5(twin, torch.linspace(1000, 100, STEPS), ("cond", "uncond"))
+    denoise5(twin, torch.linspace(1000, 100, STEPS), ("cond", "uncond"), cache=own_cache)
     assert (len(calls), cache.skipped_steps()) == (10, [])
 
 
+@torch.no_grad()
 def test_a_loop_that_gives_the_step_needs_no_sync(k6):
     enable_step_cache(torch.compile(k6.to("meta")), cache := magcache())
     inputs = [torch.empty(s, device="meta") for s in [(1, 2, 4, 4, 4), (1, 5, 8), (1, 8), (1,)]]

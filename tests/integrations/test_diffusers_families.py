@@ -15,6 +15,7 @@ from tests.helpers import assert_same, randn
 from tests.integrations.families import (
     CACHES,
     MAG,
+    PARA_ATTENTION,
     RATIOS,
     SKIPPED,
     STEPS,
@@ -57,7 +58,9 @@ def test_magcache_gives_the_bits_of_diffusers_own(host):
 @pytest.mark.parametrize("host", THRESHOLDS, indirect=True)
 def test_first_block_cache_gives_the_bits_of_diffusers_own(host):
     threshold = THRESHOLDS[host.name]
-    enable_step_cache(host.pipeline, cache := FirstBlockCache(threshold=threshold))
+    enable_step_cache(
+        host.pipeline, cache := FirstBlockCache(threshold=threshold, **PARA_ATTENTION)
+    )
     ours = host()
     assert 0 < len(cache.skipped_steps()) < STEPS - 2
     disable_step_cache(host.pipeline)
@@ -233,6 +236,7 @@ def test_a_transformer_that_is_compiled_whole_is_still_cached():
 
 @pytest.mark.parametrize("method", CACHES)
 @pytest.mark.parametrize("name", ["flux", "qwen"])
+@torch.no_grad()
 def test_controlnet_samples_are_added_once_on_a_skipped_step(name, method):
     """With the same inputs at every step, reusing a residual is exact."""
     host = Host(name)
@@ -341,6 +345,7 @@ def test_a_bfloat16_schedule_whose_first_timesteps_are_equal():
     host = Host("flux", transformer("flux").bfloat16(), shift=100.0)
     times = watch(host.model.time_text_embed, pre=True)
     enable_step_cache(host.pipeline, cache := TeaCache([1], num_steps=12, threshold=99))
+    cache.max_skip_steps = None
     host(steps=12)
     assert times[0][0] == times[4][0] != times[-1][0]
     assert cache.skipped_steps(0) == cache.skipped_steps(1) == list(range(1, 11))
@@ -381,15 +386,16 @@ def test_a_transformer_of_ones_own(method, managed):
     enable_step_cache(
         model, cache := CACHES[method](), family=Family("layers", attention="mix", **OWN)
     )
-    for step, t in enumerate(torch.linspace(1, 0.1, STEPS)):
-        result, right = model(x + step, t), plain(x + step, t)
-        if step not in SKIPPED[method]:
-            assert_same([result], [right])
-            residual = right - (x + step)
-        elif method in ("mag", "tea"):
-            assert_same([result], [x + step + residual])
+    with cache.request(STEPS):
+        for step, t in enumerate(torch.linspace(1, 0.1, STEPS)):
+            result, right = model(x + step, t), plain(x + step, t)
+            if step not in SKIPPED[method]:
+                assert_same([result], [right])
+                residual = right - (x + step)
+            elif method in ("mag", "tea"):
+                assert_same([result], [x + step + residual])
     assert cache.skipped_steps() == SKIPPED[method]
-    with pytest.raises(RuntimeError, match="did not call the last of its"):
+    with cache.request(STEPS), pytest.raises(RuntimeError, match="did not call the last of its"):
         model(x, t + 1, depth=2)
     assert isinstance(model.layers, torch.nn.ModuleList)
 
@@ -410,7 +416,8 @@ def test_a_transformer_of_ones_own(method, managed):
         ({"skip_layers": "skip"}, ValueError, "no parameter 'skip'"),
         ({"control_blocks": "hints"}, ValueError, "no ModuleList named 'hints'"),
         ({"control_blocks": "layers"}, ValueError, "no entry '' for control_layers"),
-        ({"times_rise": "yes"}, TypeError, "times_rise must be True or False"),
+        ({"separately": "yes"}, TypeError, "separately must be True or False"),
+        ({"varying": "hint"}, ValueError, "no parameter 'hint'"),
         ({"attention": "attn"}, ValueError, "no submodule 'attn'"),
         ({"attention": ()}, ValueError, "TeaCache needs a signal"),
         ({"streams": "x", "returns": "x"}, ValueError, "returns x, but it returned a tuple of 2"),
@@ -419,8 +426,8 @@ def test_a_transformer_of_ones_own(method, managed):
 def test_a_wrong_family_is_named(change, error, message):
     def use(model):
         family = Family(**{"blocks": "layers", "attention": "mix", **OWN, **change})
-        enable_step_cache(model, CACHES["tea"](), family=family)
-        model(torch.ones(1, 1), torch.ones(1))
+        with enable_step_cache(model, CACHES["tea"](), family=family).request(2):
+            model(torch.ones(1, 1), torch.ones(1))
 
     with pytest.raises(error, match=message):
         use(Own())

@@ -7,28 +7,21 @@ from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3ImageRefe
 from PIL import Image
 
 from tests.helpers import assert_same, randn
-from tests.integrations.families import CACHES, SKIPPED, STEPS, Host, transformer, watch
+from tests.integrations.families import (
+    AUTHORS,
+    CACHES,
+    SKIPPED,
+    STEPS,
+    Host,
+    call_at,
+    first_call,
+    transformer,
+    watch,
+)
 from tokensieve.integrations.diffusers import disable_step_cache, enable_step_cache
 from tokensieve.step_cache import Calibrator, FirstBlockCache, MagCache, Schedule, TeaCache
 
 NEW = ["flux2", "z-image", "sd3", "vace", "hunyuan 1.5", "ltx2", "h3"]
-
-
-def first_call(host):
-    """The positional and keyword arguments with which the pipeline first calls its transformer."""
-    calls = []
-    with host.model.register_forward_pre_hook(
-        lambda _, *call: calls.append(call), with_kwargs=True
-    ):
-        host(guided=False, steps=1)
-    return calls[0]
-
-
-@torch.no_grad()
-def call_at(model, step, args, kwargs):
-    """Not every model has `cache_context`, so this does what it does."""
-    with diffusers.CacheMixin.cache_context(model, "cond", step_index=step):
-        return model(*args, **kwargs)
 
 
 @pytest.mark.parametrize("method", CACHES)
@@ -49,7 +42,7 @@ def test_video_and_audio_must_both_allow_a_skip(name, moving):
     host = Host(name)
     args, still = first_call(host)
     moved = still | {moving: still[moving].flip(-1)}
-    for cache in (FirstBlockCache(), TeaCache([1, 0], num_steps=4)):
+    for cache in (FirstBlockCache(warmup_steps=0), TeaCache([1, 0], num_steps=4)):
         enable_step_cache(host.model, cache)
         for step in range(2):
             call_at(host.model, step, args, [still, moved][step])
@@ -140,7 +133,7 @@ def test_flux2s_residual_reaches_across_the_join_of_its_streams():
     model = transformer("flux2", guidance_embeds=True)
     host = Host("flux2", model, diffusers.Flux2Pipeline)
     before, after = watch(model.x_embedder), watch(model.norm_out, pre=True)
-    enable_step_cache(host.pipeline, cache := MagCache([1.0], retention_ratio=0.5))
+    enable_step_cache(host.pipeline, cache := MagCache([1.0], retention_ratio=0.5, **AUTHORS))
     host(guided=False, steps=4)
     residuals = [y[0] - x for x, y in zip(before, after, strict=True)]
     assert cache.skipped_steps() == [2, 3]

@@ -2,11 +2,14 @@
 
 import ast
 import contextlib
-import copy
 import dataclasses
 import functools
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import ClassVar
 
 import diffusers
 import pytest
@@ -15,34 +18,53 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import ROOT, assert_same
-from tests.integrations.families import CACHES, SKIPPED, STEPS, Host, transformer, wan_vae, watch
-from tokensieve.integrations.diffusers import _clock, disable_step_cache, enable_step_cache
+from tests.integrations.families import (
+    AUTHORS,
+    CACHES,
+    SKIPPED,
+    STEPS,
+    Host,
+    noise,
+    transformer,
+    wan_vae,
+    watch,
+)
+from tokensieve.integrations.diffusers import disable_step_cache, enable_step_cache
 from tokensieve.step_cache import Calibrator, FirstBlockCache, MagCache, Schedule, TeaCache
 
 pytestmark = pytest.mark.filterwarnings("error:every step is computed")
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def img2img(model=None, **parts):
     return Host("flux", model, diffusers.FluxImg2ImgPipeline, **parts)
 
 
-def generate(host, strength=1.0, seed=0, height=32, cancel_at=None, guided=False, **options):
+def generate(
+    host, strength=1.0, seed=0, height=32, cancel_at=None, swap_at=None, guided=False, **options
+):
     """One request on FLUX. It returns None if it is cancelled."""
 
-    def cancel(pipeline, step, timestep, tensors):
+    def callback(pipeline, step, timestep, tensors):
         if step == cancel_at:
             raise InterruptedError
-        return {}
+        return {"prompt_embeds": noise(1, 5, 8, seed=9)} if step == swap_at else {}
 
     if isinstance(host.pipeline, diffusers.FluxImg2ImgPipeline):
         options |= {"image": torch.ones(1, 3, 32, 32), "strength": strength}
-    options |= {"latents": noise(1, height // 8, 8, seed=seed), "height": height}
+    batch = options.get("num_images_per_prompt", 1)
+    options |= {"latents": noise(batch, height // 8, 8, seed=seed), "height": height}
     with contextlib.suppress(InterruptedError):
-        return host(guided, callback_on_step_end=cancel, **options)
+        return host(guided, callback_on_step_end=callback, **options)
+
+
+class DDIM(diffusers.DDIMScheduler):
+    """It has no `step_index` and no `begin_index`. These methods are what FLUX's pipelines call."""
+
+    def set_timesteps(self, device=None, sigmas=None, mu=None):
+        super().set_timesteps(len(sigmas), device)
+
+    def set_begin_index(self, index):
+        pass
 
 
 REQUESTS = st.fixed_dictionaries(
@@ -52,21 +74,24 @@ REQUESTS = st.fixed_dictionaries(
         "height": st.sampled_from([32, 64]),
         "seed": st.integers(0, 1),
         "guided": st.booleans(),
+        "num_images_per_prompt": st.integers(1, 2),
         "pooled_prompt_embeds": st.integers(0, 9).map(lambda seed: noise(1, 8, seed=seed)),
         "cancel_at": st.none() | st.integers(0, 3),
+        "swap_at": st.none() | st.integers(0, 3),
     }
 )
 
 
-@pytest.mark.parametrize("pipelines", ["one", "from_pipe", "two schedulers"])
+@pytest.mark.parametrize("pipelines", ["one", "from_pipe", "two schedulers", "DDIM"])
 @settings(max_examples=10)
 @given(
     method=st.sampled_from(list(CACHES)),
     requests=st.lists(st.tuples(st.integers(0, 1), REQUESTS), min_size=3, max_size=4),
 )
 def test_each_request_gives_the_bits_of_a_fresh_cache(pipelines, method, requests):
-    first = img2img()
-    hosts = [first, first if pipelines == "one" else Host("flux", first.model)]
+    parts = lambda: {"scheduler": DDIM()} if pipelines == "DDIM" else {}  # noqa: E731
+    first = img2img(**parts())
+    hosts = [first, first if pipelines == "one" else Host("flux", first.model, **parts())]
     if pipelines == "from_pipe":
         hosts[1].pipeline = diffusers.FluxPipeline.from_pipe(first.pipeline)
         hosts[1].pipeline.set_progress_bar_config(disable=True)
@@ -75,41 +100,68 @@ def test_each_request_gives_the_bits_of_a_fresh_cache(pipelines, method, request
         enable_step_cache(host.pipeline, cache)
     for index, request in requests:
         if (result := generate(hosts[index], **request)) is not None:
-            alone = Host("flux", other, type(hosts[index].pipeline))
+            alone = Host("flux", other, type(hosts[index].pipeline), **parts())
             enable_step_cache(alone.pipeline, fresh := CACHES[method](None))
             assert_same([result], [generate(alone, **request)])
-            assert cache.report() == fresh.report() != ()
+            assert cache.report() == fresh.report()
+            steps = [row.step for row in cache.report() if row.branch == 0]
+            assert steps == list(range(alone.pipeline.num_timesteps))
+            if request["swap_at"] is not None:
+                assert request["swap_at"] + 1 not in cache.skipped_steps()
+        assert "step" not in vars(hosts[index].pipeline.scheduler)
 
 
-@pytest.mark.filterwarnings("ignore:a request ran 1")
 @pytest.mark.parametrize("enabled", ["pipeline", "transformer", "another pipeline"])
 @pytest.mark.parametrize("method", CACHES)
 def test_a_cancelled_request_does_not_leak_into_one_of_lower_strength(method, enabled):
-    """The seed is the same, so the latents alone could not tell the requests apart."""
     host = img2img()
     other = Host("flux", host.model)
     target = {"pipeline": host.pipeline, "transformer": host.model}.get(enabled, other.pipeline)
     enable_step_cache(target, cache := CACHES[method]())
     expected = generate(host, steps=2 * STEPS, strength=0.5)
     for cancelled in (host, other):
-        generate(cancelled, cancel_at=0, pooled_prompt_embeds=noise(1, 8, seed=1))
+        generate(cancelled, cancel_at=0, seed=1)
+        assert cache._latest.branches == {}
         assert_same([generate(host, steps=2 * STEPS, strength=0.5)], [expected])
     assert len(cache.skipped_steps()) > 2
 
 
+def test_a_request_whose_traceback_is_still_held_does_not_reach_the_next():
+    host = Host("sd3", scheduler=diffusers.DDIMScheduler())
+    cache = enable_step_cache(host.pipeline, CACHES["forecast"]())
+    expected = host()
+    with pytest.raises(ZeroDivisionError) as held:
+        host(callback_on_step_end=lambda _, step, *rest: {"": 1 / (step - 2)})
+    residual = weakref.ref(cache._latest.branches[0].residuals[0])
+    assert_same([host()], [expected])
+    assert (residual(), "step" in vars(host.pipeline.scheduler)) == (None, False)
+    assert held.tb is not None
+
+
 @pytest.mark.parametrize("name", ["flux", "img2img", "sd3", "h3", "ltx2"])
-def test_an_enabled_pipeline_needs_no_guess_and_no_num_steps(name, monkeypatch):
-    monkeypatch.delattr(_clock.Clock, "_guessed_step")  # It holds the only sync.
+def test_a_pipeline_needs_no_num_steps(name):
     host = img2img() if name == "img2img" else Host(name)
     enable_step_cache(host.pipeline, cache := MagCache([1.0], retention_ratio=0.25))
     for steps, skipped in [(8, [2, 3, 5, 6]), (4, [1, 2])]:
         generate(host, steps=steps, guided=True) if name == "img2img" else host(steps=steps)
         assert cache.skipped_steps() == skipped
-        assert cache._branches == {}
+        assert cache._latest.branches == {}
+
+
+def test_the_first_call_needs_no_cache_and_leaves_a_short_request_alone():
+    host, plain = img2img(), img2img()
+    cache = enable_step_cache(host.pipeline)
+    assert repr(cache) == "FirstBlockCache(threshold=0.2, min_steps=10)"
+    cache.threshold = 9
+    for request in ({"steps": 9}, {"steps": 18, "strength": 0.5}):
+        assert_same([generate(host, **request)], [generate(plain, **request)])
+        assert cache.report()[-1].reason == "min_steps"
+    generate(host, steps=10)
+    assert cache.skipped_steps() == [3, 4, 6, 7, 9]
 
 
 TABLE = [1.0] * 7 + [2.0] + [1.0] * 2
-UNLIMITED = {"max_skip_steps": None, "retention_ratio": 0}
+UNLIMITED = {"max_skip_steps": None, "retention_ratio": 0, **AUTHORS}
 
 
 @pytest.mark.filterwarnings("error:a request ran")
@@ -137,21 +189,17 @@ def test_a_pipeline_that_starts_late_without_a_begin_index(knows_its_length, mon
 
 def test_a_calibration_on_image_to_image_lands_on_the_rows_that_it_measured():
     host, tables = img2img(), []
-    for num_steps in (4, None):
-        enable_step_cache(host.pipeline, calibrator := Calibrator(num_steps=num_steps))
+    for num_steps in (4, None):  # The scheduler's number takes the place of the first.
+        calibrator = enable_step_cache(host.pipeline, Calibrator(num_steps=num_steps))
         generate(host, steps=8, strength=0.5)
         tables.append(calibrator.result().ratios)
-    assert tables[1] == ((1,), *[(2,)] * 4, *tables[0][1:])
+    table = tables[0]
+    assert (table[:5], len(table), tables[1]) == (((1,), *[(2,)] * 4), 8, table)
     with pytest.raises(ValueError, match="a schedule of 8 steps, got one of 6"):
         generate(host, steps=6)
-
-    reports = []
-    for table, num_steps in zip(tables, (4, None), strict=True):
-        enable_step_cache(host.pipeline, cache := MagCache(table, num_steps=num_steps, **UNLIMITED))
-        generate(host, steps=8, strength=0.5)
-        reports.append(cache.report())
-    assert reports[0] == reports[1]
-    assert reports[0][1].error == pytest.approx(abs(1 - tables[0][1][0]))
+    cache = enable_step_cache(host.pipeline, MagCache(table, **UNLIMITED))
+    generate(host, steps=8, strength=0.5)
+    assert cache.report()[1].error == pytest.approx(abs(1 - table[5][0]))
 
 
 @pytest.mark.filterwarnings("error::FutureWarning")
@@ -162,38 +210,47 @@ def test_each_evaluation_of_a_second_order_solver_is_a_step():
     assert (len(cache.report()), cache.skipped_steps()) == (7, SKIPPED["tea"])
 
 
-def test_a_scheduler_with_no_step_index_still_gives_the_number_of_steps():
-    host = Host("sd3", scheduler=diffusers.DDIMScheduler(prediction_type="v_prediction"))
-    enable_step_cache(host.pipeline, cache := CACHES["tea"](None))
-    host()
-    assert cache.skipped_steps() == SKIPPED["tea"]
-
-
 @pytest.mark.parametrize("guided", [False, True])
-@pytest.mark.parametrize("name", ["flux", "img2img"])
-def test_a_pipeline_that_never_steps_its_scheduler(name, guided):
-    host = img2img() if name == "img2img" else Host(name)
-    host.pipeline.scheduler.step = lambda v, t, x, **_: (x.sub_(0.1 * v),)
-    enable_step_cache(host.pipeline, cache := CACHES["tea"]())
+def test_a_scheduler_whose_step_was_replaced_is_counted_and_gets_it_back(guided):
+    host = Host("flux")
+    host.pipeline.scheduler.step = own = lambda v, t, x, **_: (x.sub_(0.1 * v),)
+    enable_step_cache(host.pipeline, cache := CACHES["tea"](None))
     for _ in range(2):
         generate(host, guided=guided)
         assert cache.skipped_steps(int(guided)) == SKIPPED["tea"]
+        assert host.pipeline.scheduler.step is own
 
 
-def test_with_no_way_to_know_the_number_of_steps_everything_is_computed():
-    host = Host("flux")
-    expected = host(steps=3)
-    enable_step_cache(host.pipeline, MagCache([1.0]))
-    host.pipeline = copy.deepcopy(host.pipeline)
-    with pytest.warns(UserWarning, match="every step is computed, because this MagCache"):
-        assert_same([host(steps=3)], [expected])
+@pytest.mark.parametrize("method", CACHES)
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        lambda: diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True),
+        lambda: diffusers.DPMSolverMultistepScheduler(algorithm_type="sde-dpmsolver++"),
+        diffusers.DDPMScheduler,
+        diffusers.FlowMatchLCMScheduler,
+    ],
+    ids=["stochastic Euler", "SDE solver", "DDPM", "LCM"],
+)
+def test_under_fresh_noise_every_step_is_computed(scheduler, method):
+    host = Host("sd3", scheduler=scheduler())
+    expected = torch.manual_seed(0) and host(steps=4)
+    cache = enable_step_cache(host.pipeline, CACHES[method](None))
+    with pytest.warns(UserWarning, match="adds fresh noise") as seen:
+        assert_same([torch.manual_seed(0) and host(steps=4)], [expected])
+    assert sum("fresh noise" in str(each.message) for each in seen) == 1
+    assert cache.report()[2].reason == "fresh noise"
 
 
-def test_a_loop_may_give_the_number_of_steps_in_its_context():
-    host = Host("wan")
-    enable_step_cache(host.model, cache := CACHES["tea"](None))
-    host()
-    assert cache.skipped_steps(1) == SKIPPED["tea"]
+def test_fresh_noise_that_only_an_argument_of_the_step_shows():
+    class Churning(Polishing):
+        options: ClassVar = {"eta": 1.0}
+
+    pipeline = Churning(transformer("wan"), diffusers.DDIMScheduler())
+    cache = enable_step_cache(pipeline, CACHES["forecast"]())
+    with pytest.warns(UserWarning, match="this DDIMScheduler adds fresh noise"):
+        pipeline(WINDOWS[0])
+    assert cache.skipped_steps() == []
 
 
 @torch.no_grad()
@@ -210,43 +267,55 @@ def denoise(model, windows, times, context=lambda step, window: None):
 WINDOWS, TIMES = noise(3, 1, 4, 2, 4, 4), torch.linspace(990, 100, STEPS)
 
 
-def test_in_a_bare_loop_other_latents_start_a_request_although_time_advances():
-    enable_step_cache(model := transformer("wan"), cache := CACHES["first block"]())
-    expected = denoise(model, WINDOWS[:1], TIMES[3:])
-    denoise(model, WINDOWS[1:2], TIMES[:3])
-    assert_same(denoise(model, WINDOWS[:1], TIMES[3:]), expected)
-    assert cache.skipped_steps() == [1, 2, 4]
+def told(model, **fields):
+    return lambda step, window: model.cache_context("cond", step_index=step, **fields)
 
 
-@pytest.mark.parametrize("name", ["h3", "z-image"])
-def test_a_bare_transformer_whose_times_rise(name):
-    host, results = Host(name), []
-    for target in (host.model, host.pipeline):
-        enable_step_cache(target, cache := CACHES["tea"]())
-        results.append(host())
-        assert cache.skipped_steps() == SKIPPED["tea"]
-    assert_same(results[:1], results[1:])
+def test_a_bare_transformer_must_be_told_the_step():
+    cache = enable_step_cache(model := transformer("wan"), CACHES["tea"](None))
+    for context in (lambda *_: None, lambda *_: model.cache_context("cond")):
+        with pytest.raises(ValueError, match=r"with cache\.request\(num_steps\):.*step_index="):
+            denoise(model, WINDOWS[:1], TIMES, context)
+    with pytest.warns(UserWarning, match="every step is computed, because this TeaCache"):
+        computed = denoise(model, WINDOWS[:1], TIMES, told(model))
+    assert_same(computed, denoise(transformer("wan"), WINDOWS[:1], TIMES))
+
+    expected = denoise(model, WINDOWS[:1], TIMES, told(model, num_inference_steps=STEPS))
+    assert cache.skipped_steps() == SKIPPED["tea"]
+    with pytest.raises(IndexError), cache.request(STEPS):  # It is cancelled after three steps.
+        denoise(model, WINDOWS[1:2], TIMES, lambda step, _: ([None] * 3)[step])
+    with cache.request(STEPS):
+        assert_same(denoise(model, WINDOWS[:1], TIMES), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
-@pytest.mark.parametrize("how", ["unnamed", "one name", "one name and the step", "own names"])
-def test_windows_never_share_a_residual(how, dtype):
-    def context(step, window):
-        told = {"step_index": step} if "step" in how else {}
-        name = f"window {window}" if how == "own names" else "cond"
-        return None if how == "unnamed" else model.cache_context(name, **told)
+def test_an_engine_with_a_scheduler_that_it_does_not_step():
+    class Engine(Windowed):
+        def __call__(self):
+            return denoise(self.transformer, WINDOWS[:1], TIMES)
 
-    model = transformer("wan")
-    expected = denoise(model, WINDOWS[:2], TIMES.to(dtype))
-    enable_step_cache(model, cache := CACHES["first block"]())
-    if how == "own names":
-        expected = [denoise(model, [x], TIMES.to(dtype))[0] for x in WINDOWS[:2]]
-        assert cache.skipped_steps() == SKIPPED["first block"]
+    cache = enable_step_cache(engine := Engine(), CACHES["tea"](None))
+    with pytest.raises(ValueError, match="never steps its scheduler must give"):
+        engine()
+    with cache.request(STEPS):
+        engine()
+    assert cache.skipped_steps() == SKIPPED["tea"]
+
+
+@pytest.mark.parametrize("how", ["unnamed", "counted", "one name and the step", "own names"])
+def test_windows_never_share_a_residual(how):
+    cache = enable_step_cache(model := transformer("wan"), CACHES["first block"]())
+    expected = [denoise(model, [x], TIMES, told(model))[0] for x in WINDOWS[:2]]
     if "step" in how:
-        with pytest.raises(ValueError, match="called twice for one branch of step 1"):
-            denoise(model, WINDOWS[:2], TIMES.to(dtype), context)
+        with pytest.raises(ValueError, match="called twice at step 1"):
+            denoise(model, WINDOWS[:2], TIMES, told(model))
+    elif how == "unnamed":
+        with pytest.raises(ValueError, match="or give calls_per_step"), cache.request(STEPS):
+            denoise(model, WINDOWS[:2], TIMES)
     else:
-        assert_same(denoise(model, WINDOWS[:2], TIMES.to(dtype), context), expected)
+        named = lambda _, window: how == "own names" and model.cache_context(f"w{window}")  # noqa: E731
+        with cache.request(STEPS, calls_per_step=1 + (how == "counted")):
+            assert_same(denoise(model, WINDOWS[:2], TIMES, named), expected)
+        assert cache.skipped_steps(1) == SKIPPED["first block"]
 
 
 class Windowed:
@@ -268,44 +337,57 @@ class Windowed:
 @pytest.mark.parametrize("difference", [1, 0.01])
 def test_windows_in_a_pipeline_are_refused(name, difference):
     enable_step_cache(pipeline := Windowed(), CACHES["first block"]())
-    with pytest.raises(ValueError, match="called twice for one branch"):
+    with pytest.raises(ValueError, match="called twice at step 0"):
         pipeline(WINDOWS[0] + difference * WINDOWS[1:], name)
 
 
-@pytest.mark.parametrize("enabled", ["pipelines", "transformer"])
 @pytest.mark.parametrize("when", ["within a call", "between steps"])
-def test_of_two_threads_one_is_right_and_the_other_is_told_why_not(when, enabled):
+def test_of_two_threads_neither_gets_the_others_residual(when):
     first = Host("flux")
-    second, cache = Host("flux", first.model), CACHES["first block"]()
-    for target in [first.model] if enabled == "transformer" else [first.pipeline, second.pipeline]:
-        enable_step_cache(target, cache)
-    expected, futures = first(), []
+    second = Host("flux", first.model)
+    cache = enable_step_cache(first.pipeline, CACHES["first block"]())
+    other = {"latents": noise(1, 4, 8)}
+    expected, futures = [first(), second(**other)], []
 
     def intrude(*_):
         if threading.current_thread() is threading.main_thread() and not futures:
-            futures.append(pool.submit(second))
+            futures.append(pool.submit(second, **other))
             futures[0].exception()
 
     with ThreadPoolExecutor(1) as pool:
         if when == "within a call":
             with first.model.x_embedder.register_forward_hook(intrude):
-                right, refused = first(), futures[0].result
+                assert_same([first()], expected[:1])
             with pytest.raises(RuntimeError, match="another thread is using this step cache"):
-                refused()
+                futures[0].result()
         else:
-            with pytest.raises(RuntimeError, match="another thread is using this step cache"):
-                first(callback_on_step_end=lambda *_: intrude() or {})
-            right = futures[0].result()
-        assert_same([right, pool.submit(second).result(), first()], [expected] * 3)
+            first(callback_on_step_end=lambda *_: intrude() or {})
+            assert [row.reason for row in cache.report() if row.step == 1] == ["no residual"] * 2
+            assert_same([futures[0].result()], expected[1:])
+        assert_same([first(), pool.submit(second, **other).result()], expected)
 
 
-def test_one_request_may_move_from_thread_to_thread():
-    enable_step_cache(model := transformer("wan"), cache := CACHES["first block"]())
-    windows = WINDOWS[:1]
-    for time in TIMES:
-        with ThreadPoolExecutor(1) as pool:
-            windows = pool.submit(denoise, model, windows, time[None]).result()
-    assert cache.skipped_steps() == SKIPPED["first block"]
+def test_a_call_from_another_thread_does_not_get_a_loops_residual():
+    cache = enable_step_cache(model := transformer("wan"), CACHES["first block"]())
+    with cache.request(2), ThreadPoolExecutor(1) as pool:
+        denoise(model, WINDOWS[:1], TIMES[:1])
+        pool.submit(denoise, model, WINDOWS[1:2], TIMES[1:2]).result()
+    assert cache.report()[1].reason == "no residual"
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_del_frees_the_weights_without_the_garbage_collector(has_run):
+    model = transformer("wan")
+    pipeline = Polishing(model, diffusers.FlowMatchEulerDiscreteScheduler())
+    cache, weight = enable_step_cache(pipeline), weakref.ref(next(model.parameters()))
+    gc.disable()
+    try:
+        if has_run:
+            pipeline(WINDOWS[0])
+        del model, pipeline
+        assert (weight(), len(cache.report())) == (None, STEPS * has_run)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.long
@@ -406,7 +488,7 @@ def test_a_skipped_branch_frees_its_tensors_without_the_pipelines_help():
     enable_step_cache(host.pipeline, cache := FirstBlockCache())
     calls = watch(host.model)
     host(skip_guidance_layers=[1], skip_layer_guidance_stop=0.3)
-    assert (len(calls), cache._branches) == (STEPS + 2, {})
+    assert (len(calls), cache._latest.branches) == (STEPS + 2, {})
 
 
 def test_the_integration_uses_no_private_member_of_a_cache():
@@ -419,7 +501,7 @@ def test_the_integration_uses_no_private_member_of_a_cache():
         for node in ast.walk(ast.parse(file.read_text("utf-8")))
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"
     }
-    assert "_branches" in private
+    assert "_latest" in private
     assert not used & private
 
 
@@ -456,6 +538,33 @@ def test_a_callback_that_calls_the_transformer_stays_out_of_the_request(callback
     assert (str(cache.report()), len(host.pipeline.previews)) == (report, 2)
 
 
+@pytest.mark.parametrize("caller", ["callback", "hook", "own loop"])
+def test_a_preview_pipeline_leaves_the_outer_request_alone(caller):
+    host = Host("wan")
+    other, calls = Host("wan", host.model), []
+    cache = enable_step_cache(host.pipeline, CACHES["forecast"]())
+
+    def run_preview(*_):
+        calls.append(None)
+        if len(calls) == 3:
+            other(guided=False, steps=2)
+
+    def run(extra):
+        if caller == "own loop":
+            with cache.request(STEPS):
+                return denoise(host.model, WINDOWS[:1], TIMES, extra)[0]
+        if caller == "callback":
+            return host(callback_on_step_end=lambda *_: extra() or {})
+        host.pipeline.progress_bar = lambda total: contextlib.nullcontext(
+            SimpleNamespace(update=extra)
+        )
+        return host()
+
+    expected, report = run(lambda *_: None), cache.report()
+    assert_same([run(run_preview)], [expected])
+    assert (cache.report(), len(calls)) == (report, STEPS)
+
+
 def test_a_forward_hook_that_calls_the_transformer_stays_out_of_the_request():
     host, inner = img2img(), []
     request = {"image": torch.ones(1, 3, 32, 32), "latents": noise(1, 4, 8), "strength": 1.0}
@@ -483,12 +592,13 @@ class Polishing:
 
     transformer: object
     scheduler: object
+    options: ClassVar = {}
 
     def __call__(self, x):
         self.scheduler.set_timesteps(STEPS)
         for time in self.scheduler.timesteps:
             velocity = x - denoise(self.transformer, [x], time[None])[0]
-            x = self.scheduler.step(velocity, time, x).prev_sample
+            x = self.scheduler.step(velocity, time, x, **self.options).prev_sample
         return x, denoise(self.transformer, [x], torch.zeros(1))[0]
 
 
@@ -498,16 +608,6 @@ def test_a_call_after_the_schedulers_last_step_is_computed():
     x, polished = pipeline(WINDOWS[0])
     assert cache.skipped_steps() == SKIPPED["tea"]
     assert_same([polished], denoise(transformer("wan"), [x], torch.zeros(1)))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
-@pytest.mark.parametrize("count", [2, 3])
-def test_similar_windows_in_a_bare_loop_are_refused(count, dtype):
-    """Each is near enough to the last window of the step before to pass for its next step."""
-    enable_step_cache(model := transformer("wan"), CACHES["first block"]())
-    windows = noise(1, 4, 2, 4, 4, seed=1) + 0.35 * WINDOWS[:count]
-    with pytest.raises(ValueError, match="called twice for one branch of step 1"):
-        denoise(model, windows, TIMES.to(dtype))
 
 
 def test_a_pipeline_that_tells_the_step_keeps_its_count_after_a_reset():

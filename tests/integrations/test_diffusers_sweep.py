@@ -1,6 +1,7 @@
 """`sweep`, and what a forecast is worth on the trained toy FLUX."""
 
 import math
+import re
 from dataclasses import replace
 
 import diffusers
@@ -13,7 +14,7 @@ from tests.integrations.families import CACHES, STEPS, Host, wan_vae, watch
 from tokensieve.integrations.diffusers import enable_step_cache, sweep
 from tokensieve.integrations.diffusers._sweep_results import Run, Sweep
 from tokensieve.perf.data import tiny_flux
-from tokensieve.step_cache import Calibrator, MagCache, Schedule
+from tokensieve.step_cache import Calibrator, MagCache, Schedule, TeaCache
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,7 @@ from tokensieve.step_cache import Calibrator, MagCache, Schedule
     ids=len,
 )
 def test_on_the_trained_flux_a_forecast_beats_the_last_residual_and_fewer_steps(steps):
-    caches = [Schedule(steps), Schedule(steps, forecast="linear")]
+    caches = [Schedule(steps, forecast=None), Schedule(steps)]
     last, linear = sweep(tiny_flux.pipeline(), caches, **tiny_flux.request()).runs
     assert linear.steps == last.steps == linear.rival.steps == len(steps)
     assert linear.psnr["image"] > max(last.psnr["image"], linear.rival.psnr["image"]) + 2
@@ -60,18 +61,63 @@ def test_each_figure_is_that_of_the_users_own_request():
     assert min(run.seconds, run.rival.seconds, results.uncached.seconds) > 0
 
 
-def test_a_cache_that_has_to_stay_out_has_computed_every_step():
-    class Wrapper:
-        def __getattr__(self, name):
-            return getattr(host.pipeline, name)
+def test_with_no_caches_it_tries_a_few_that_beat_fewer_steps():
+    request = tiny_flux.request(2) | {"num_inference_steps": 20}
+    runs = sweep(tiny_flux.pipeline(), **request).runs
+    assert len({run.name for run in runs}) == 4
+    assert all(run.psnr["image"] > run.rival.psnr["image"] for run in runs)
 
-        def __call__(self, **call):
-            return host.pipeline(**call)
 
-    host = Host("flux")
-    with pytest.warns(UserWarning, match="every step is computed"):
-        (run,) = sweep(Wrapper(), [MagCache([1.0])], **host.request(guided=False)).runs
-    assert (run.steps, run.rival.steps, run.psnr) == (STEPS, STEPS, {"image": math.inf})
+@pytest.mark.filterwarnings("ignore:every step is computed")
+def test_it_counts_the_steps_of_a_scheduler_that_has_no_index():
+    for scheduler, computed in [(diffusers.DDIMScheduler(), 3), (diffusers.DDPMScheduler(), 8)]:
+        host = Host("sd3", scheduler=scheduler)
+        (run,) = sweep(host.pipeline, [Schedule([1, 4])], **host.request()).runs
+        assert (run.steps, run.rival.steps) == (computed, computed)
+
+
+def test_a_run_that_fails_does_not_lose_the_others():
+    """A scheduler with `shift_terminal` cannot run one step."""
+
+    class Failing(Schedule):
+        def begin(self, *_):
+            raise MemoryError
+
+    host = Host("sd3", scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift_terminal=0.1))
+    caches = {"good": Schedule([1, 4]), "bad": Failing([]), "one step": Schedule([])}
+    with pytest.warns(UserWarning, match="the sweep leaves out") as seen:
+        results = sweep(host.pipeline, caches, **host.request(steps=5))
+    messages = " ".join(str(each.message) for each in seen)
+    assert re.search("out bad, .*MemoryError.*out the rival of one step", messages)
+    good, alone = results.runs
+    assert (good.rival.steps, alone.steps, alone.rival) == (3, 1, None)
+    assert str(results).splitlines()[-1].split()[:3] == ["one", "step", "1"]
+
+
+@pytest.mark.parametrize("steps", [12, 20, 28, pytest.param(50, marks=pytest.mark.long)])
+def test_on_the_trained_flux_every_default_beats_fewer_steps(steps):
+    pipeline, request = tiny_flux.pipeline(), tiny_flux.request() | {"num_inference_steps": steps}
+    for run in default_runs(pipeline, request):
+        assert run.psnr["image"] > run.rival.psnr["image"], run.name
+
+
+def default_runs(pipeline, request):
+    calibrator = enable_step_cache(pipeline, Calibrator())
+    pipeline(**request | {"generator": torch.Generator().manual_seed(99)})
+    table = calibrator.result()
+    caches = [MagCache(table.ratios), TeaCache(table.coefficients), Schedule.widening()]
+    return sweep(pipeline, [enable_step_cache(pipeline), *caches], **request).runs
+
+
+def test_on_the_trained_flux_the_defaults_beat_fewer_steps_under_heun():
+    class Heun(diffusers.FlowMatchHeunDiscreteScheduler):
+        def set_timesteps(self, device=None, sigmas=None, mu=None):  # FLUX's pipeline gives sigmas.
+            super().set_timesteps(len(sigmas), device)
+
+    pipeline = tiny_flux.pipeline()
+    pipeline.scheduler = Heun(shift=3.0)
+    for run in default_runs(pipeline, tiny_flux.request(2) | {"num_inference_steps": 14}):
+        assert run.psnr["image"] > run.rival.psnr["image"], run.name
 
 
 @pytest.mark.parametrize("name", ["h3", "ltx2"])
@@ -114,6 +160,7 @@ def test_the_rival_runs_as_many_steps_as_the_cache_computed(how):
     assert runs[3].psnr == runs[3].rival.psnr == {"image": math.inf}
 
 
+@pytest.mark.filterwarnings("ignore:every step is computed")
 @pytest.mark.parametrize("generator", [None, [torch.Generator().manual_seed(5)]])
 def test_every_run_has_the_same_noise_and_uses_up_none_of_the_users(generator):
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)

@@ -19,6 +19,7 @@ from tokensieve.step_cache import (
     Schedule,
     TeaCache,
     VelocityCache,
+    _caches,
 )
 
 X = torch.ones(2, 4)
@@ -32,8 +33,9 @@ def make(request):
 
     def build(num_steps=20, **options):
         options = {"num_steps": num_steps, "threshold": 0.2, "max_skip_steps": 2, **options}
+        options["forecast"] = None
         if request.param == "MagCache":
-            return MagCache([1.01] * 9 + [2], **{"retention_ratio": 0, **options})
+            return MagCache([1.01] * 9 + [2], retention_ratio=0, last_steps=0, **options)
         return TeaCache([1, 0], **options)
 
     return build
@@ -65,7 +67,12 @@ def test_a_second_request_equals_a_fresh_one(make, branches, first_ends_at):
 def test_the_negative_branch_alone_follows_its_own_column():
     golden = data.load("golden/step_cache.json")["runs"][3]
     cache = MagCache(
-        KANDINSKY6_PRO_RATIOS, num_steps=25, threshold=0.06, max_skip_steps=3, retention_ratio=0.1
+        KANDINSKY6_PRO_RATIOS,
+        num_steps=25,
+        threshold=0.06,
+        max_skip_steps=3,
+        retention_ratio=0.1,
+        last_steps=0,
     )
     for _ in range(2):
         assert [step for step, _ in request(cache, branches=(1,))[1]] == golden["computed"][1]
@@ -102,7 +109,7 @@ def test_a_run_from_step_10_never_returns_the_previous_requests_result(make, fir
 
 def test_a_50_step_table_works_for_any_number_of_steps():
     for num_steps, rows in [(20, [0, 3, 5, 8]), (3, [0, 24, 49]), (99, [0, 0, 1, 2]), (1, [0])]:
-        cache = MagCache(np.array(KANDINSKY6_PRO_RATIOS), num_steps=num_steps)
+        cache = MagCache(np.array(KANDINSKY6_PRO_RATIOS), num_steps=num_steps, forecast=None)
         assert rule_of(cache).table[:4] == tuple(KANDINSKY6_PRO_RATIOS[row] for row in rows)
         assert_own_residuals(*request(cache, branches=(0, 1)))
 
@@ -152,23 +159,34 @@ def test_nothing_is_held_after_the_last_step_or_a_reset(make):
     cache = make(4)
     for finish in (lambda: request(cache, [3]), cache.reset):
         request(cache, range(3))
-        held = [weakref.ref(x) for x in cache._branches[0].residuals + cache._branches[0].signal]
+        state = cache._latest.branches[0]
+        held = [weakref.ref(x) for group in (state.residuals, *state.signal) for x in group]
+        del state
         finish()
         gc.collect()
         assert [ref() for ref in held] == [None] * len(held)
     assert cache.skipped_steps() == []
 
 
-def test_no_graph_of_gradients_is_kept(make):
-    cache, x = make(), X.clone().requires_grad_()
-    outputs = [cache.run(torch.sin, (x,), step=step, signal=x)[0] for step in range(2)]
-    assert [y.requires_grad for y in outputs] == [True, False]
+@pytest.mark.parametrize("trained", ["stream", "weight"])
+def test_a_call_that_needs_gradients_is_computed_and_no_graph_is_kept(make, trained):
+    x, weight = (X.clone().requires_grad_(name == trained) for name in ("stream", "weight"))
+    cache = make()
+    outputs = [cache.run(weight.mul, (x,), step=step, signal=x)[0] for step in range(2)]
+    assert ([y.requires_grad for y in outputs], cache.report()[1].reason) == (
+        [True] * 2,
+        "gradients",
+    )
+    assert not cache._latest.branches[0].residuals[0].requires_grad
+    with torch.no_grad():
+        cache.run(weight.mul, (x,), step=2, signal=x)
+    assert cache.skipped_steps() == [2]
 
 
 def test_a_flat_table_gives_every_branch_the_same_retention():
     cache = MagCache(torch.ones(10), num_steps=10, max_skip_steps=None, retention_ratio=0.3)
     request(cache, branches=(0, 1, 5))
-    assert [cache.skipped_steps(branch) for branch in (0, 1, 5)] == [list(range(3, 10))] * 3
+    assert [cache.skipped_steps(branch) for branch in (0, 1, 5)] == [list(range(3, 9))] * 3
 
 
 def test_teacache_follows_its_rule():
@@ -179,11 +197,26 @@ def test_teacache_follows_its_rule():
         total += np.polyval([3, 0.5, 0.01], x.item())
         expected, total = ([*expected, step], total) if total < 0.15 else (expected, 0)
 
-    cache = TeaCache([3, 0.5, 0.01], num_steps=30, threshold=0.15)
+    cache = TeaCache([3, 0.5, 0.01], num_steps=30, threshold=0.15, max_skip_steps=None)
     for step, signal in enumerate(signals):
         cache.run(torch.sin, (X,), step=step, signal=(signal[:2], None, signal[2:]))
     assert cache.skipped_steps() == expected
     assert 10 < len(expected) < 26
+
+
+def test_teacache_computes_where_its_polynomial_is_negative():
+    """The signal moves by half at each step, which is far outside the range of this fit."""
+    request(cache := TeaCache.for_model("Wan2.1-T2V-14B", num_steps=30), signal=lambda i: 1.5**i)
+    assert {row.reason for row in cache.report()[1:-1]} == {"negative estimate"}
+
+
+def test_magcache_resamples_its_table_once_and_again_if_it_is_replaced(monkeypatch):
+    calls, real = [], _caches.nearest_rows
+    monkeypatch.setattr(_caches, "nearest_rows", lambda *x: calls.append(x) or real(*x))
+    request(cache := MagCache([1.0] * 5, num_steps=20), range(10), branches=(0, 1))
+    cache.ratios = [2.0]
+    request(cache, range(10, 20))
+    assert (calls, cache.skipped_steps()) == ([(5, 20), (1, 20)], [4, 5, 7, 8])
 
 
 @pytest.mark.parametrize("bad", [0, math.nan, math.inf])
@@ -238,7 +271,7 @@ def test_numbers_may_come_from_numpy_or_torch(number):
 def test_magcache_needs_no_sync():
     cache = MagCache([1.0], num_steps=5)
     request(cache, device="meta")
-    assert cache.skipped_steps() == [1, 2, 4]
+    assert cache.skipped_steps() == [1, 2]
 
 
 @pytest.mark.parametrize("kind", [MagCache, VelocityCache])
@@ -320,7 +353,7 @@ def test_run_needs_num_steps_for_a_rule_that_counts_them(cache):
 
 
 def test_two_windows_in_one_branch_are_refused(make):
-    with pytest.raises(ValueError, match="steps 0 and 1 of branch 0 were each called twice"):
+    with pytest.raises(ValueError, match="called twice at step 1"):
         request(make(), [0, 0, 1, 1])
 
 

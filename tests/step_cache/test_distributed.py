@@ -19,9 +19,9 @@ def decide(shard, group):
     """The first tokens move far more than the rest, and one is NaN for a step."""
     speed = torch.tensor([0.3] * 2 + [0.02] * 9)[:, None]
     signals = 3 + (randn(STEPS, 11, 8) * speed).cumsum(0)
-    cache = TeaCache([1, 0], num_steps=STEPS, threshold=0.05, group=group)
+    cache = TeaCache([1, 0], num_steps=STEPS, threshold=0.05, max_skip_steps=None, group=group)
     calibrator = Calibrator(num_steps=STEPS, group=group)
-    first = FirstBlockCache(group=group)
+    first = FirstBlockCache(threshold=0.05, max_skip_steps=None, warmup_steps=0, group=group)
     for step, signal in enumerate(signals):
         first.run([lambda x: 2 * x, torch.sin], (signal[shard],), step=step)
         calibrator.run(torch.sin, (signal[shard],), step=step, signal=signal[shard])

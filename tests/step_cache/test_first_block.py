@@ -10,12 +10,13 @@ from tests.helpers import assert_same, randn
 from tokensieve.step_cache import FirstBlockCache
 
 X = torch.ones(2, 4)
+ORIGINAL = {"threshold": 0.05, "max_skip_steps": None, "warmup_steps": 0, "forecast": None}
 
 
 def test_it_compares_with_the_last_computed_step_and_reuses_the_rest(device, backend):
     inputs = (2 + (0.04 * randn(12, 5, 4)).cumsum(0)).to(device)
     first, rest = (lambda v, a: (v + v.square(), a + a.square())), lambda v, a: (v * 3, a - v[0])
-    cache, skipped, residual = FirstBlockCache(backend=backend), [], None
+    cache, skipped, residual = FirstBlockCache(**ORIGINAL, backend=backend), [], None
     for step, x in enumerate(inputs):
         outputs = cache.run([first, rest], (x[:2], x[2:]), step=step)
         head = x + x.square()
@@ -30,7 +31,7 @@ def test_it_compares_with_the_last_computed_step_and_reuses_the_rest(device, bac
 
 def skipped_by(levels, **settings):
     """The first block's residual is the step's level."""
-    cache = FirstBlockCache(**settings)
+    cache = FirstBlockCache(**ORIGINAL | settings)
     for step, level in enumerate(levels):
         cache.run([lambda x, level=level: x + level, torch.sin], (X,), step=step)
     return cache.skipped_steps()
@@ -45,18 +46,21 @@ def test_the_rule():
 
 
 def test_blocks_may_work_in_place_with_absent_streams_and_branches():
-    cache = FirstBlockCache(num_steps=3)
+    cache = FirstBlockCache(**ORIGINAL, num_steps=3)
     blocks = [lambda x, _: (x.add_(1), None), *[lambda x, _: (x.mul_(2), None)] * 2]
     for step, (cond, uncond) in enumerate([(4, 44), (5, 45), (6, 46)]):
         for branch, right in enumerate([cond, uncond]):
             x = torch.full((2, 4), 10.0 * branch + step)
             y, absent = cache.run(blocks, (x, None), step=step, branch=branch)
             assert (y.unique().tolist(), absent) == ([right], None)
-    assert (cache.num_steps, cache._branches) == (3, {})
+    assert (cache.num_steps, cache._latest.branches) == (3, {})
 
 
 def test_a_module_list_and_a_second_request_of_another_size():
-    blocks, cache = torch.nn.ModuleList(torch.nn.Tanh() for _ in range(3)), FirstBlockCache()
+    blocks, cache = (
+        torch.nn.ModuleList(torch.nn.Tanh() for _ in range(3)),
+        FirstBlockCache(**ORIGINAL),
+    )
     for x in (X, X[:1] * 2):
         (first,), _ = (cache.run(blocks, (x,), step=np.int64(step)) for step in range(2))
         assert_same([first], [x.tanh().tanh().tanh()])
@@ -74,7 +78,7 @@ def test_a_module_list_and_a_second_request_of_another_size():
     ],
 )
 def test_a_bad_call_leaves_the_request_as_it_was(change, error, message):
-    cache, call = FirstBlockCache(), {"blocks": [torch.sin] * 2, "streams": (X,)}
+    cache, call = FirstBlockCache(**ORIGINAL), {"blocks": [torch.sin] * 2, "streams": (X,)}
     cache.run(**call, step=0)
     with pytest.raises(error, match=message):
         cache.run(**{**call, "step": 1, **change})

@@ -6,6 +6,9 @@ import torch
 
 from tests.step_cache.toy import request, rule_of
 from tokensieve.step_cache import MagCache, TeaCache, _presets
+from tokensieve.step_cache._conditioning import Conditioning
+from tokensieve.step_cache._host import BlockPass
+from tokensieve.step_cache._request import Timeline
 
 PRESETS = _presets._file()["presets"]
 X = torch.ones(1, 1)
@@ -53,8 +56,11 @@ def test_a_magcache_preset_skips_what_its_authors_skip(model, variant, steps, sw
     cache = MagCache.for_model(model, num_steps=steps, variant=variant, **experts)
     arguments = PRESETS["MagCache"][model][variant]["arguments"]
     right = authors_skips(model, steps=steps, switch=switch, **arguments)
+    opened = cache.open_request(Timeline(steps))
     for step, branch in np.ndindex(steps, len(right)):
-        call = cache.begin((X,), step=step, branch=branch, source=bool(experts) and step >= switch)
+        source = bool(experts) and step >= switch
+        call = BlockPass(opened, step, branch, branch, source, Conditioning({}))
+        cache.begin(call, (X,))
         cache.finish(call, X)
     assert [cache.skipped_steps(branch) for branch in range(len(right))] == right
     assert len(right[0]) > 3
@@ -88,6 +94,7 @@ def test_the_default_switch_is_at_the_dip_in_the_table(model, row):
 @pytest.mark.parametrize(("model", "variant"), each("TeaCache"))
 def test_a_teacache_preset_computes_its_authors_first_and_last_steps(model, variant):
     cache = TeaCache.for_model(model, num_steps=8, variant=variant, threshold=1e9)
+    cache.coefficients = [1.0]  # Some polynomials are negative at this change of the signal.
     computed = [step for step, _ in request(cache)[1]]
     assert computed == ([0, 1, 2, 3, 4] if variant == "use_ret_steps" else [0, 7])
 
@@ -135,9 +142,12 @@ def test_what_is_not_there_is_named(kind, model, options, error, message):
     ],
 )
 def test_a_name_on_the_hub_finds_its_preset(kind, name, model):
-    cache = kind.for_model(name, threshold=0.5, forecast="linear")
-    assert cache.needs.preset == kind.for_model(model).needs.preset
-    assert repr(cache) == f"{kind.__name__}.for_model({model!r}, threshold=0.5, forecast='linear')"
+    cache = kind.for_model(name, threshold=0.5, forecast=None)
+    assert (cache.preset, kind.for_model(model).forecast) == (
+        kind.for_model(model).preset,
+        "linear",
+    )
+    assert repr(cache) == f"{kind.__name__}.for_model({model!r}, threshold=0.5, forecast=None)"
 
 
 @pytest.mark.parametrize("name", ["black-forest-labs/FLUX.1-schnell", "Qwen/Qwen-Image-Edit"])

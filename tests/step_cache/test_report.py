@@ -8,8 +8,8 @@ from tokensieve.step_cache import FirstBlockCache, MagCache, Schedule, TeaCache
 
 
 def test_magcache_reports_its_estimated_error():
-    ratios = [1, 1, 1.125, 1.125, 1, 1, 1]
-    request(cache := MagCache(ratios, num_steps=7, threshold=0.25, retention_ratio=0.3))
+    ratios = [1, 1, 1.125, 1.125, 1, 1, 1, 1]
+    request(cache := MagCache(ratios, num_steps=8, threshold=0.25, retention_ratio=0.3))
     assert str(cache.report()).splitlines() == [
         "step    branch    error    threshold    decision",
         "------  --------  -------  -----------  ------------------------",
@@ -20,6 +20,7 @@ def test_magcache_reports_its_estimated_error():
         "4       0         0        0.25         skipped",
         "5       0         0        0.25         skipped",
         "6       0         0        0.25         computed: max_skip_steps",
+        "7       0                  0.25         computed: last step",
     ]
 
 
@@ -32,7 +33,7 @@ def test_teacache_reports_the_error_that_has_accumulated():
 
 
 def test_a_cache_that_skipped_nothing_shows_how_near_it_came():
-    cache = FirstBlockCache(threshold=0.2)
+    cache = FirstBlockCache(warmup_steps=0)
     for step, level in enumerate([4, 5, 10, torch.nan]):
         cache.run([lambda x, level=level: x + level, torch.sin], (torch.ones(2),), step=step)
     assert [(row.error, row.threshold, row.reason) for row in cache.report()] == [

@@ -2,7 +2,7 @@
 
 import torch
 
-from tokensieve.step_cache._host import Timeline
+from tokensieve.step_cache._request import Timeline
 
 
 def rule_of(cache):

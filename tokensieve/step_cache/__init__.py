@@ -1,8 +1,7 @@
 """Step caches let a diffusion transformer skip its blocks on some denoising steps.
 
-A skipped step adds a residual, output − input, to its input. That residual is either the last one
-that was computed, or a linear forecast from the last two. The caches differ in how they choose the
-steps:
+A skipped step adds a residual, output − input, to its input. That residual is a linear forecast
+from the last two that were computed. The caches differ in how they choose the steps:
 
 - `Schedule` follows a list of steps that is fixed in advance.
 - `FirstBlockCache` runs the first block, and decides from the change in that block's residual.

@@ -1,66 +1,91 @@
-"""This is what every step cache does around the blocks, however it decides.
-
-It keeps branches and requests apart, stores the residuals, and fills the steps that are skipped.
-"""
+"""This module has `StepCache`, the base class that decides and fills each step."""
 
 import inspect
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from tokensieve import _validate
 from tokensieve._ops import Backend
-from tokensieve.reference.step_cache_rules import WARM_UP, Decision, Drift, Limits, Sums
-from tokensieve.step_cache import _settings, _streams
-from tokensieve.step_cache._host import BlockPass, BranchState, Needs, Timeline
+from tokensieve.reference.step_cache_rules import WARM_UP, Decision, Drift, Limits
+from tokensieve.step_cache import _request, _settings, _streams
+from tokensieve.step_cache._conditioning import Conditioning
+from tokensieve.step_cache._host import BlockPass
 from tokensieve.step_cache._presets import Preset
 from tokensieve.step_cache._report import Report, Row
+from tokensieve.step_cache._request import BranchState, Request, Timeline
 from tokensieve.step_cache._settings import Forecast, Setting
-from tokensieve.step_cache._steps import Steps, checked_step
 from tokensieve.step_cache._streams import Streams
 
 
 class StepCache(ABC):
     """This is the part of a cache that does not depend on how it decides.
 
-    Users call `run`, `skipped_steps`, `report` and `reset`. An integration, which this package
-    calls the cache's *host*, leaves the loop over the blocks to the model. So it calls `needs`,
-    `in_request`, `start_request`, `begin`, `finish` and `end_request` instead. Those are internal
-    to the library.
+    An integration, which this package calls the cache's *host*, leaves the loop over the blocks to
+    the model. So in place of `run` it calls `open_request` or `locate`, and then `begin` and
+    `finish`. Those, and the attributes that are not settings, are internal to the library.
     """
 
     forecast = Setting(_settings.forecast)
     backend = Setting(_settings.backend)
 
-    _signal_kind: ClassVar[Literal["modulated input", "first block"] | None] = None
-    _counts_steps: ClassVar[bool] = False
-    """Whether the rule depends on the number of steps."""
+    signal_kind: ClassVar[Literal["modulated input", "first block"] | None] = None
+    """What `begin` takes as its signal. With "first block", the host runs that block, and then
+    gives its inputs as the signal and its outputs as the streams."""
+    preset: Preset | None = None
 
     def __init__(self, num_steps: int | None, forecast: Forecast, backend: Backend) -> None:
         self.forecast, self.backend = forecast, backend
-        self._steps = Steps(_settings.optional_count("num_steps", num_steps, 1))
-        self._preset: Preset | None = None
-        self._branches: dict[int, BranchState] = {}
-        self._history: dict[int, list[Row]] = {}
-        """The decisions of each branch's latest request. They outlive the request's tensors."""
-        self._reported: set[int] = set()
-        """The branches that took part in the latest request."""
-        self._in_request = False
+        self._num_steps = _settings.optional_count("num_steps", num_steps, 1)
+        self.own_request = self._latest = Request(Timeline(None))
 
     @property
     def num_steps(self) -> int | None:
         """The number of steps that the cache was made for, if it was given."""
-        return self._steps.count
+        return self._num_steps
+
+    @contextmanager
+    def request(
+        self, num_steps: int, *, first_step: int = 0, calls_per_step: int = 1, heun: bool = False
+    ) -> Iterator[None]:
+        """Open one request around a loop of your own, and free its tensors when the block ends.
+
+        The cache counts the steps: a new one starts whenever a branch comes again.
+
+        Args:
+            num_steps: The number of steps that run. It takes the place of the cache's own.
+            first_step: The number of steps before those, which image-to-image leaves out.
+            calls_per_step: How often each step calls a diffusers transformer outside any
+                `cache_context`. Each of those calls is a branch.
+            heun: Whether the solver is Heun's. Each of its evaluations then counts as a step.
+        """
+        count = _validate.integer("num_steps", num_steps, 1)
+        first = _validate.integer("first_step", first_step, 0)
+        calls = _validate.integer("calls_per_step", calls_per_step, 1)
+        _validate.flag("heun", heun)
+        if self.own_request.calls_per_step:
+            raise RuntimeError("a step cache serves one request at a time, and one is open")
+        self.own_request = request = self.open_request(Timeline(count, first, heun=heun))
+        request.calls_per_step = calls
+        try:
+            yield
+        finally:
+            request.branches.clear()
+            self.own_request = Request(Timeline(None))
+        _request.warn_if_short(request.step + 1, count)
 
     def skipped_steps(self, branch: int = 0) -> list[int]:
-        """Return the steps that a branch skipped in its latest request, counted from 0."""
+        """Return the steps that a branch skipped in the latest request, counted from 0."""
         branch = _validate.integer("branch", branch, 0)
-        return [row.step for row in self._history.get(branch, ()) if row.skipped]
+        return [row.step for row in self._latest.rows if row.skipped and row.branch == branch]
 
     def report(self) -> Report:
         """Return the decision for every step and branch of the latest request.
@@ -68,104 +93,104 @@ class StepCache(ABC):
         The result prints as a table. It is also a tuple of rows, which have the fields `step`,
         `branch`, `error`, `errors`, `threshold`, `skipped` and `reason`.
         """
-        rows = (row for branch in self._reported for row in self._history[branch])
-        return Report(sorted(rows, key=lambda row: (row.step, row.branch)))
+        return Report(sorted(self._latest.rows, key=lambda row: (row.step, row.branch)))
 
     def reset(self) -> None:
-        """Free the cache's tensors, and forget the current request and the latest decisions."""
-        self.end_request()
-        self._forget_decisions()
+        """Free the cache's tensors, so that the next step is computed, and forget its decisions."""
+        self.free()
+        self._latest.rows.clear()
 
     def __repr__(self) -> str:
         """Name the preset, the threshold, and each other setting that is not at its default."""
         parameters = inspect.signature(type(self)).parameters
         defaults = {name: parameter.default for name, parameter in parameters.items()}
         name, shown = type(self).__name__, []
-        if self._preset is not None:
-            defaults |= self._preset.arguments
-            name, shown = f"{name}.for_model", [repr(self._preset.model)]
+        if self.preset is not None:
+            defaults |= self.preset.arguments
+            name, shown = f"{name}.for_model", [repr(self.preset.model)]
         for key, default in defaults.items():
             value = getattr(self, key, default)
             if key == "threshold" or (value != default and not isinstance(value, tuple)):
                 shown.append(f"{key}={value!r}")
         return f"{name}({', '.join(shown)})"
 
-    @property
-    def needs(self) -> Needs:
-        """Say what a host must provide."""
-        return Needs(
-            signal=self._signal_kind,
-            timeline=self._counts_steps and self.num_steps is None,
-            switch_step=False,
-            group=isinstance(self, MeasuresTensors) and self.group is None,
-            preset=self._preset,
-        )
+    def needs_num_steps(self) -> bool:
+        return True
 
-    @property
-    def in_request(self) -> bool:
-        """Say whether the request that a host started still goes on. `reset` ends it too."""
-        return self._in_request
+    def free(self) -> None:
+        """Free the tensors. A request that counts its own steps goes on counting."""
+        self._latest.branches.clear()
+        self.own_request.branches.clear()
+        if not self.own_request.calls_per_step:
+            self.own_request.steps.clear()
 
-    def start_request(self) -> None:
-        """Start a request, which shares nothing with any earlier one."""
-        self.end_request(check_length=True)
-        self._forget_decisions()
-        self._in_request = True
+    def open_request(self, timeline: Timeline) -> Request:
+        """Make a request, which shares nothing with any other."""
+        if self.preset and timeline.num_steps:
+            self.preset.check_length(timeline.first_step + timeline.num_steps)
+        if self._latest is not self.own_request:  # A pipeline may run a preview within that one.
+            self._latest.branches.clear()
+        self._latest = Request(timeline)
+        return self._latest
 
-    def end_request(self, *, check_length: bool = False) -> None:
-        """Free the tensors. With `check_length`, warn if fewer steps than `num_steps` have run."""
-        self._branches.clear()
-        self._in_request = False
-        if check_length:
-            self._steps.finish()
-        self._steps.forget()
+    def locate(self, key: Hashable, step: int | None, count: int | None) -> tuple[Request, int]:
+        """Return the request and the step of a call from the user's own loop of `count` steps.
+
+        Outside `request`, a branch that comes to a step which it has passed opens a new request.
+        """
+        request = self.own_request
+        if request.calls_per_step:
+            return request, request.checked_step(key, step)
+        if step is None:
+            raise ValueError(
+                "the step cache was not told the step: put your loop in `with "
+                "cache.request(num_steps):`, or give step= to run, or step_index= to cache_context"
+            )
+        step, last = _request.checked_step("step", step, count), request.steps.get(key, -1)
+        if last == step and request.repeated_step == step - 1:  # Once, it may be a new request.
+            raise _request.called_twice(step)
+        if last >= step or not request.steps or request.timeline.num_steps != count:
+            if last != step:
+                _request.warn_if_short(request.step + 1, request.timeline.num_steps)
+            self.own_request = self.open_request(Timeline(count))
+            self.own_request.repeated_step = step if last == step else None
+        return self.own_request, step
 
     def begin(
-        self,
-        streams: Sequence[Tensor | None],
-        *,
-        step: int,
-        branch: int = 0,
-        signal: Streams | None = None,
-        timeline: Timeline | None = None,
-        source: object = None,
-        separately: bool = False,
-    ) -> BlockPass:
-        """Decide on a step. The host then runs the blocks unless it `skips`, and calls `finish`.
-
-        Args:
-            streams, step, branch, signal: These are as for `run`.
-            timeline: The steps of this request. It takes the place of `num_steps`.
-            source: What computes the residual. One source never gets the residual of another.
-            separately: Whether each stream, or each tensor of the signal, must allow a skip.
-        """
-        inputs, step, branch = self._checked(streams, step, branch, timeline)
-        signals = self._signal(signal)
-        if timeline is None and self.num_steps is not None:
-            self._steps.reach(step)
-            timeline = Timeline(self.num_steps)
-        if self._preset and timeline and step == 0 and not self._branches:
-            self._preset.check_length(timeline.first_step + timeline.num_steps)
-
+        self, call: BlockPass, streams: Sequence[Tensor | None], signal: Streams | None = None
+    ) -> None:
+        """Decide on a step. The host then runs the blocks unless it `skips`, and calls `finish`."""
+        inputs, signals = _streams.tensors("streams", streams, self.backend), self._signal(signal)
+        _validate.integer("branch", call.branch, 0, self._last_branch())
         places = len(streams), _streams.places(streams), signals and _streams.places(signal)
         form = places, [(x.shape, x.dtype, x.device) for x in (*inputs, *signals)]
-        state = self._take_state(step, branch, form, source)
-        call = BlockPass(step, branch, state, timeline, separately)
+        self._take_state(call, form)
+        if torch.is_grad_enabled() and (call.state.needs_grad or _streams.need_grad(streams)):
+            call.veto = "gradients"
+        elif call.request.timeline.fresh_noise:
+            call.veto = "fresh noise"
         call.decision = self._decide(call, inputs, signals)
-        if not state.residuals and call.decision.reason != WARM_UP:
-            call.decision = Decision("no residual")
-        kept = self._fill(state, inputs) if call.skips else self._prepare(call, inputs)
-        call.streams = _streams.placed(kept, streams)
-        return call
+        if call.veto and call.decision.reason != WARM_UP:
+            call.decision = Decision(call.veto)
+        if not call.skips:
+            self._replace_residuals(call)
+        # The inputs are copied because the blocks may change them.
+        kept = self._fill(call, inputs) if call.skips else _streams.snapshot(inputs, self.backend)
+        call.streams = _streams.placed(list(kept), streams)
 
     def finish(self, call: BlockPass, result: Any = None) -> tuple[Any, ...]:
         """Return the streams after the blocks. `result` is what the blocks gave, if they ran."""
         outputs = tuple(call.streams) if call.skips else self._store(call, result)
-        if call.state.repeated_step == call.step > 0:
-            call.state.residuals = []  # The next step could belong with either of the two calls.
-        if call.timeline is None or call.step + 1 < call.timeline.num_steps:
-            self._branches[call.branch] = call.state
-        self._record(call)
+        request, (reason, errors) = call.request, call.decision
+        # After a step that was called twice, the next could belong with either of the two calls.
+        if not request.timeline.is_last(call.step) and not request.repeated_step == call.step > 0:
+            request.branches[call.branch] = call.state
+        if errors and call.labels:  # The report shows each stream's worst sample.
+            values, labels = np.array(errors), np.array(call.labels)
+            errors = tuple(float(values[labels == each].max()) for each in np.unique(labels))
+        threshold = getattr(self, "threshold", None)
+        request.rows.append(Row(call.step, call.branch, errors, threshold, reason))
+        request.steps[call.key], self._latest = call.step, request
         return outputs
 
     @abstractmethod
@@ -176,91 +201,64 @@ class StepCache(ABC):
         return None
 
     def _signal(self, signal: Streams | None) -> list[Tensor]:
-        return _streams.tensors("signal", signal, self.backend) if self._signal_kind else []
+        return _streams.tensors("signal", signal, self.backend) if self.signal_kind else []
 
-    def _checked(
-        self,
-        streams: Sequence[Tensor | None],
-        step: int,
-        branch: int,
-        timeline: Timeline | None = None,
-    ) -> tuple[list[Tensor], int, int]:
+    def _pass_of(
+        self, streams: Sequence[Tensor | None], step: int | None, branch: int, conditioning: Any
+    ) -> BlockPass:
+        """Check the arguments of `run`, and place the call in its request."""
         if isinstance(streams, Tensor):
             raise TypeError("streams must be a tuple of tensors, got one tensor: pass (x,)")
-        if timeline is None and self.needs.timeline:
+        if self.needs_num_steps() and not (self.num_steps or self.own_request.calls_per_step):
             raise ValueError(
-                f"this {type(self).__name__} needs num_steps=, because no pipeline's scheduler "
-                "tells it the number of steps"
+                f"this {type(self).__name__} needs num_steps=, or a loop within "
+                "`with cache.request(num_steps):`"
             )
-        return (
-            _streams.tensors("streams", streams, self.backend),
-            checked_step("step", step, timeline.num_steps if timeline else self.num_steps),
-            _validate.integer("branch", branch, 0, self._last_branch()),
-        )
+        _streams.tensors("streams", streams, self.backend)
+        branch = _validate.integer("branch", branch, 0, self._last_branch())
+        request, step = self.locate(branch, step, self.num_steps)
+        seen = Conditioning({"conditioning": conditioning}, syncs=bool(self.signal_kind))
+        return BlockPass(request, step, branch, branch, threading.get_ident(), seen)
 
-    def _take_state(self, step: int, branch: int, form: object, source: object) -> BranchState:
+    def _take_state(self, call: BlockPass, form: object) -> None:
         """Remove the branch's state until `finish`, so that none is left if the blocks raise."""
-        if self._in_request:  # A branch that has missed a step can never use its tensors.
-            self._branches = {b: s for b, s in self._branches.items() if s.step >= step - 1}
-        state = self._branches.pop(branch, None)
-        if state is not None and state.step == step:
-            # One repeated step may be a new request. Two in a row can only be a second caller.
-            if state.repeated_step == step - 1:
-                raise ValueError(
-                    f"steps {step - 1} and {step} of branch {branch} were each called twice. "
-                    "Windows or threads must not share a residual, so give each a branch or a "
-                    "cache of its own"
-                )
-            return BranchState(step, form, source, repeated_step=step)
-        if state is None or state.step != step - 1:
-            return BranchState(step, form, source)
-        if (state.form, state.source) != (form, source):
-            drift = state.drift if state.form == form else Drift()
-            return BranchState(step, form, source, drift, state.repeated_step)
-        state.step = step
-        return state
+        last = call.request.branches.pop(call.branch, None)
+        call.state = BranchState(call.step, form, call.source, call.conditioning)
+        if last is None or last.step != call.step - 1 or last.form != form:
+            call.veto = "no residual"
+        elif last.source != call.source:
+            call.veto, call.state.drift = "no residual", last.drift
+        elif change := call.conditioning.change_from(last.conditioning):
+            call.veto = f"new {change}"
+        else:
+            call.state = replace(last, step=call.step, conditioning=call.conditioning)
 
-    def _fill(self, state: BranchState, inputs: list[Tensor]) -> list[Tensor]:
+    def _fill(self, call: BlockPass, inputs: list[Tensor]) -> Any:
         """Return the results of a skipped step."""
+        state, level = call.state, call.request.timeline.level(call.step)
         if self.forecast and state.earlier:
-            ahead, gap = state.step - state.residual_step, state.residual_step - state.earlier_step
+            ahead, gap = level - state.level, state.level - state.earlier_level
             tensors = state.residuals, state.earlier, inputs
-            return list(_streams.apply_forecast(*tensors, ahead, gap, self.backend))
-        return list(_streams.apply_residuals(state.residuals, inputs, self.backend))
+            return _streams.apply_forecast(*tensors, ahead, gap, self.backend)
+        return _streams.apply_residuals(state.residuals, inputs, self.backend)
 
-    def _prepare(self, call: BlockPass, inputs: list[Tensor]) -> list[Tensor]:
-        """Free what a computed step replaces, and copy the inputs, which the blocks may change."""
-        state = call.state
-        state.earlier = state.residuals if self.forecast else []
-        state.earlier_step, state.residual_step, state.residuals = (
-            state.residual_step,
-            call.step,
-            [],
-        )
+    def _replace_residuals(self, call: BlockPass) -> None:
+        """Free what a computed step replaces, before the blocks need the memory."""
+        state, level = call.state, call.request.timeline.level(call.step)
+        if level != state.level:  # Two evaluations of one level give no slope.
+            state.earlier = state.residuals if self.forecast else []
+            state.earlier_level, state.level = state.level, level
+        state.residuals = []
         if call.decision.reason != WARM_UP:  # Wan 2.2's error stands still in its second warm-up.
             state.drift = Drift()
-        return list(_streams.snapshot(inputs, self.backend))
 
     def _store(self, call: BlockPass, result: Any) -> tuple[Any, ...]:
         outputs, inputs = _streams.pairs(
             "the result of blocks", result, "streams", call.streams, self.backend
         )
         call.state.residuals = _streams.store_residuals(outputs, inputs, self.backend)
+        call.state.needs_grad = _streams.need_grad(result)
         return _streams.placed(_streams.present(result), call.streams)
-
-    def _record(self, call: BlockPass) -> None:
-        rows = self._history.setdefault(call.branch, [])
-        if rows and call.step <= rows[-1].step:
-            rows.clear()
-            if call.branch in self._reported:  # This branch is the first to reach a new request.
-                self._reported.clear()
-        self._reported.add(call.branch)
-        reason, errors = call.decision
-        rows.append(Row(call.step, call.branch, errors, getattr(self, "threshold", None), reason))
-
-    def _forget_decisions(self) -> None:
-        self._history.clear()
-        self._reported.clear()
 
 
 class StackCache(StepCache):
@@ -271,32 +269,35 @@ class StackCache(StepCache):
         blocks: Callable[..., Any],
         streams: Sequence[Tensor | None],
         *,
-        step: int,
+        step: int | None = None,
         branch: int = 0,
         signal: Streams | None = None,
+        conditioning: Any = None,
     ) -> tuple[Any, ...]:
         """Call `blocks(*streams)`, or skip it and add a stored or forecast residual to each stream.
 
         A branch always computes if it has no residual, if a shape, dtype, device or the calling
-        thread has changed, or if `step` does not follow its last step. A step that does not
-        increase starts a new request for that branch.
+        thread has changed, if `step` does not follow its last step, or if gradients are needed.
 
         Args:
             blocks: A function that returns one tensor of the same shape for each stream. It may
                 work in place.
             streams: A tuple of `[..., D]` tensors on one device. An absent stream may be None.
-            step: The number of the denoising step, from 0 to `num_steps` − 1.
+            step: The number of the denoising step, from 0 to `num_steps` − 1. One that does not
+                increase starts a new request. Within `with cache.request(...)`, you may omit it.
             branch: The number of the guidance branch, from 0.
             signal: For TeaCache, this is the first block's timestep-modulated input, as a tensor or
                 a tuple of tensors.
+            conditioning: Tensors or numbers, in any lists and dicts, that the blocks also depend
+                on, such as the prompt's embedding. A step is computed if they have changed.
 
         Returns:
-            A tuple like `streams`. The cache keeps no reference to any tensor of the caller's.
+            A tuple like `streams`. The cache keeps no reference to any stream or signal.
         """
         if not callable(blocks):
             raise TypeError(f"blocks must be callable, got {type(blocks).__name__}")
-        thread = threading.get_ident()
-        call = self.begin(streams, step=step, branch=branch, signal=signal, source=thread)
+        call = self._pass_of(streams, step, branch, conditioning)
+        self.begin(call, streams, signal)
         return self.finish(call, None if call.skips else blocks(*streams))
 
 
@@ -320,7 +321,3 @@ class MeasuresTensors:
         if self.group is not None:
             dist.all_reduce(stacked, group=self.group)
         return stacked
-
-    def _on_host(self, sums: list[Tensor]) -> list[Sums]:
-        """Read the sums of all groups of streams in one sync."""
-        return self._over_ranks(sums).tolist()

@@ -1,5 +1,6 @@
 """MagCache and TeaCache skip all of the blocks while their estimate of the error stays small."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -10,7 +11,8 @@ from tokensieve._ops import Backend
 from tokensieve.reference.step_cache_rules import Decision, MagRule, TeaRule, nearest_rows
 from tokensieve.step_cache import _presets, _settings, _streams
 from tokensieve.step_cache._base import HasThreshold, MeasuresTensors, StackCache
-from tokensieve.step_cache._host import BlockPass, Needs, Timeline
+from tokensieve.step_cache._host import BlockPass
+from tokensieve.step_cache._request import Timeline
 from tokensieve.step_cache._settings import Forecast, Setting
 
 
@@ -22,14 +24,14 @@ class MagCache(HasThreshold, StackCache):
     Args:
         ratios: The table, as `[steps, B]` for B guidance branches, or as `[steps]` for any branch.
             A table for another number of steps is resampled.
-        num_steps: The number of steps in a request. You can leave it out if you enable the cache on
-            a pipeline, whose scheduler then gives the number.
+        num_steps: The number of steps in a request. A pipeline or `request` can give it instead.
         threshold: The estimated error that may accumulate between two computed steps. At 0, nothing
             is skipped.
         max_skip_steps: The largest number of steps that are skipped in a row, or None for no limit.
         retention_ratio: The share of the steps, at the start of a request, that is always computed.
-        forecast: With None, a skipped step reuses the last residual. With `"linear"`, it
-            extrapolates from the last two, which takes the memory of one more residual.
+        last_steps: The number of steps at the end that are never skipped. The authors have none.
+        forecast: With `"linear"`, a skipped step extrapolates from the last two residuals. With
+            None, it reuses the last one, as the authors do, which saves the memory of a residual.
         backend: `"auto"`, `"triton"` or `"reference"`.
 
     Example:
@@ -43,9 +45,10 @@ class MagCache(HasThreshold, StackCache):
 
     ratios = Setting(lambda _, value: _settings.table(value))
     retention_ratio = Setting(_settings.share)
+    last_steps = Setting(_settings.count)
     switch_step = _settings.Fixed()
 
-    _counts_steps = True
+    _resampled: tuple[object, MagRule] | None = None
     _switch_step: int | None = None
 
     def __init__(
@@ -56,11 +59,12 @@ class MagCache(HasThreshold, StackCache):
         threshold: float = 0.12,
         max_skip_steps: int | None = 2,
         retention_ratio: float = 0.2,
-        forecast: Forecast = None,
+        last_steps: int = 1,
+        forecast: Forecast = "linear",
         backend: Backend = "auto",
     ) -> None:
         super().__init__(num_steps, forecast, backend)
-        self.ratios, self.retention_ratio = ratios, retention_ratio
+        self.ratios, self.retention_ratio, self.last_steps = ratios, retention_ratio, last_steps
         self.threshold, self.max_skip_steps = threshold, max_skip_steps
 
     @classmethod
@@ -81,9 +85,9 @@ class MagCache(HasThreshold, StackCache):
             num_steps: The number of steps in a request, if no pipeline's scheduler will give it.
             variant: Which table to use, where a model has several. The default is the first.
             switch_step: The first step of Wan 2.2's second expert. By default, it is taken from the
-                pipeline that was given to `enable_step_cache`, or else from the table.
-            settings: Any arguments of the constructor, such as `threshold` or `forecast`. They
-                replace the authors' values.
+                running pipeline, or else from the table.
+            settings: Any arguments of the constructor, which replace the authors' values. The
+                forecast is on, unlike theirs, unless you give `forecast=None`.
 
         Example:
             >>> cache = MagCache.for_model("black-forest-labs/FLUX.1-dev", threshold=0.1)
@@ -94,13 +98,8 @@ class MagCache(HasThreshold, StackCache):
             if "switch_row" not in preset.rule:
                 raise ValueError(f"switch_step is for two experts, and {model} has one")
             cache._switch_step = _validate.integer("switch_step", switch_step, 0, cache.num_steps)
-        cache._preset = preset
+        cache.preset = preset
         return cache
-
-    @property
-    def needs(self) -> Needs:
-        has_experts = self._preset is not None and "switch_row" in self._preset.rule
-        return super().needs._replace(switch_step=has_experts and self._switch_step is None)
 
     def _last_branch(self) -> int | None:
         branches = len(self.ratios[0])
@@ -108,11 +107,10 @@ class MagCache(HasThreshold, StackCache):
 
     def _rule(self, timeline: Timeline) -> MagRule:
         """Make the rule for the steps that run, which are the last ones of the table's schedule."""
-        count, first, switch = timeline
-        if self._preset is None and len(self.ratios) == self.num_steps == count:
-            first = 0  # This table was calibrated on exactly the steps that run.
+        count, first, switch, *_ = timeline
+        assert count is not None
         rows = nearest_rows(len(self.ratios), first + count)[first:]
-        published = self._preset.rule if self._preset else {}
+        published = self.preset.rule if self.preset else {}
         if self._switch_step is not None:
             switch = self._switch_step
         elif switch is None:
@@ -128,27 +126,32 @@ class MagCache(HasThreshold, StackCache):
         )
 
     def _decide(self, call: BlockPass, inputs: list[Tensor], signal: list[Tensor]) -> Decision:
-        assert call.timeline is not None
-        return self._rule(call.timeline).decide(call.state.drift, call.step, call.branch)
+        timeline = call.request.timeline
+        if self._resampled is None or self._resampled[0] != (timeline, self.ratios):
+            self._resampled = (timeline, self.ratios), self._rule(timeline)
+        rule = self._resampled[1]
+        limits = self._limits(rule.limits.inclusive)  # The settings may have been assigned since.
+        rule = replace(rule, limits=limits, retention_ratio=self.retention_ratio)
+        if timeline.is_last(call.step, self.last_steps):
+            return Decision("last step")
+        return rule.decide(call.state.drift, call.step, call.branch)
 
 
 class TeaCache(HasThreshold, MeasuresTensors, StackCache):
     """Skip the steps on which the first block's input, the `signal` of `run`, barely changes.
 
     Each decision takes one host sync. The first and last steps are always computed. So is a step
-    whose signal, or whose previous step's signal, is zero or not finite.
+    whose signal, or whose previous step's signal, is zero or not finite, and a step at which the
+    polynomial is negative.
 
     Args:
         coefficients: A polynomial that was fitted to the model, with the highest power first. It
             turns the relative L1 change of the signal into an estimate of the residual's change.
-        num_steps: The number of steps in a request. You can leave it out if you enable the cache on
-            a pipeline, whose scheduler then gives the number.
         threshold: The estimated change that may accumulate between two computed steps. At 0,
             nothing is skipped.
-        max_skip_steps: The largest number of steps that are skipped in a row, or None for no limit.
         group: The process group whose ranks each hold a shard of the signal. They then decide as
             one process would, and every rank must make every call.
-        forecast, backend: These are as for `MagCache`.
+        num_steps, max_skip_steps, forecast, backend: These are as for `MagCache`.
 
     Example:
         >>> cache = TeaCache([1.0, 0.0], num_steps=5, threshold=0.25)
@@ -161,8 +164,7 @@ class TeaCache(HasThreshold, MeasuresTensors, StackCache):
 
     coefficients = Setting(lambda _, value: _settings.polynomial(value))
 
-    _signal_kind = "modulated input"
-    _counts_steps = True
+    signal_kind = "modulated input"
 
     def __init__(
         self,
@@ -170,9 +172,9 @@ class TeaCache(HasThreshold, MeasuresTensors, StackCache):
         *,
         num_steps: int | None = None,
         threshold: float = 0.2,
-        max_skip_steps: int | None = None,
+        max_skip_steps: int | None = 2,
         group: "dist.ProcessGroup | None" = None,
-        forecast: Forecast = None,
+        forecast: Forecast = "linear",
         backend: Backend = "auto",
     ) -> None:
         super().__init__(num_steps, forecast, backend)
@@ -197,23 +199,25 @@ class TeaCache(HasThreshold, MeasuresTensors, StackCache):
         """
         preset = _presets.find("TeaCache", model, variant)
         cache = cls(**{**preset.arguments, **settings}, num_steps=num_steps)
-        cache._preset = preset
+        cache.preset = preset
         return cache
 
     def _decide(self, call: BlockPass, inputs: list[Tensor], signal: list[Tensor]) -> Decision:
-        assert call.timeline is not None
-        published = self._preset.rule if self._preset else {}
-        rule = TeaRule(self.coefficients, call.timeline.num_steps, self._limits(), **published)
-        sums = self._on_host(advance_signal(call, signal, self.backend))
-        return rule.decide(call.state.drift, call.step, sums)
+        count = call.request.timeline.num_steps
+        assert count is not None
+        published = self.preset.rule if self.preset else {}
+        rule = TeaRule(self.coefficients, count, self._limits(), **published)
+        sums = self._over_ranks(advance_signal(call, signal, self.backend))
+        return rule.decide(call.state.drift, call.step, sums.tolist())
 
 
 def advance_signal(call: BlockPass, signal: list[Tensor], backend: str) -> list[Tensor]:
     """Remember `signal`, and return the `l1_sums` of each of its groups against the last signal."""
-    state = call.state
+    state, groups = call.state, call.groups(signal)
     if not state.signal:
-        state.signal = _streams.snapshot(signal, backend)
-        return [_streams.unknown_sums(group) for (group,) in call.groups(signal)]
-    results = [_streams.l1_sums(*pair, True, backend) for pair in call.groups(signal, state.signal)]
-    state.signal = [copy for _, copies in results for copy in copies]
+        state.signal = [_streams.snapshot(group, backend) for group in groups]
+        return list(map(_streams.unknown_sums, groups))
+    pairs = zip(groups, state.signal, strict=True)
+    results = [_streams.l1_sums(*pair, True, backend) for pair in pairs]
+    state.signal = [copies for _, copies in results]
     return [sums for sums, _ in results]

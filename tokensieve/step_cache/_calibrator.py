@@ -16,7 +16,8 @@ from tokensieve.step_cache import _settings, _streams
 from tokensieve.step_cache._base import MeasuresTensors, StackCache
 from tokensieve.step_cache._caches import advance_signal
 from tokensieve.step_cache._calibration import Calibration
-from tokensieve.step_cache._host import BlockPass, Timeline
+from tokensieve.step_cache._host import BlockPass
+from tokensieve.step_cache._request import Timeline
 from tokensieve.step_cache._streams import Streams
 
 NEVER_RUN = 2.0
@@ -30,8 +31,8 @@ class Calibrator(MeasuresTensors, StackCache):
     It fits TeaCache's polynomial only if it is given a `signal`.
 
     Args:
-        num_steps: The number of steps in a request. You can leave it out if you enable the
-            calibrator on a pipeline. All requests must still use schedules of one length.
+        num_steps: The number of steps in a request. A pipeline or `request` can give it instead.
+            All requests must use schedules of one length.
         group: The process group whose ranks each hold a shard of the streams. Every rank must call
             `result`.
         backend: `"auto"`, `"triton"` or `"reference"`.
@@ -44,8 +45,7 @@ class Calibrator(MeasuresTensors, StackCache):
         Calibration(ratios=((1.0,), (2.0,), (2.0,)), coefficients=None)
     """
 
-    _signal_kind = "modulated input"
-    _counts_steps = True
+    signal_kind = "modulated input"
 
     def __init__(
         self,
@@ -84,11 +84,11 @@ class Calibrator(MeasuresTensors, StackCache):
         self._forget_measurements()
 
     def _forget_measurements(self) -> None:
-        self._rows = self.num_steps
+        self._rows: int | None = None
         self._first_row = _validate.MAX_INT64
         """The row of the earliest step at which a request has started."""
         self._places: list[tuple[int, int, int]] = []
-        """The row, the branch and the group of streams of each measurement."""
+        """The row, the branch and the stream of each measurement."""
         self._fractions: list[Tensor] = []
         """Each measurement is `[3, 2]`: the numerators and denominators of the magnitude ratio, of
         the residuals' change and of the signal's change. Ranks can add those up."""
@@ -105,26 +105,29 @@ class Calibrator(MeasuresTensors, StackCache):
         outputs = super()._store(call, result)
         if call.step == 0:
             return outputs
-        assert call.timeline is not None
-        row = self._start_row(call.timeline) + call.step
+        row = self._start_row(call.request.timeline) + call.step
         current, (previous, signal_sums) = call.state.residuals, call.measurements
-        for index, (now, before) in enumerate(call.groups(current, previous or current)):
+        ones = [x.new_ones(*x.shape[:-1], 1, dtype=torch.float32) for x in current]
+        groups = zip(*map(call.groups, (current, previous or current, ones)), strict=True)
+        for index, (now, before, counted) in enumerate(groups):
             # NaN marks a step with nothing to compare. It is kept so that the ranks' lists line up.
             fractions = now[0].new_full((3, 2), 0 if previous else torch.nan, dtype=wide(*now))
-            tokens = sum(x.numel() // x.shape[-1] for x in now)  # A shard may be empty.
+            tokens = sum(x.numel() for x in counted)  # A shard may be empty.
             if previous and tokens:
                 ratio = _streams.magnitude_ratio(now, before, backend=self.backend)
-                change, _ = _streams.l1_sums(now, before, False, self.backend)
-                fractions[0, 0], fractions[0, 1], fractions[1] = ratio * tokens, tokens, change[:2]
+                fractions[1] = _streams.l1_sums(now, before, False, self.backend)[0][:2]
+                references = tokens - sum(x.sum() for x in counted)  # Each has a ratio of 1.
+                fractions[0, 0], fractions[0, 1] = ratio * tokens - references, tokens - references
             if signal_sums:
                 fractions[2] = signal_sums[index % len(signal_sums)][:2]
-            self._places.append((row, call.branch, index))
+            self._places.append((row, call.branch, call.labels[index]))
             self._fractions.append(fractions)
         return outputs
 
     def _start_row(self, timeline: Timeline) -> int:
         """Return the row of a request's first step, after checking that the table fits it."""
-        first = 0 if timeline.num_steps == self.num_steps else timeline.first_step
+        first = timeline.first_step
+        assert timeline.num_steps is not None
         rows = first + timeline.num_steps
         if self._rows not in (None, rows):
             raise ValueError(

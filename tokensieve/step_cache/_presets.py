@@ -8,7 +8,9 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 FEWEST_STEPS = 10
-"""The presets were calibrated on 28 to 50 steps. A distilled model takes fewer than this."""
+"""A distilled model takes fewer steps. Neither the presets nor the default cache suit it."""
+AUTHORS: dict[str, Any] = {"MagCache": {"last_steps": 0}, "TeaCache": {"max_skip_steps": None}}
+"""These arguments take off the limits that the constructors add to the authors' rules."""
 
 
 class Preset(NamedTuple):
@@ -63,7 +65,7 @@ def find(method: str, model: str, variant: str | None) -> Preset:
     return Preset(
         name,
         entry["transformer"],
-        entry["arguments"],
+        AUTHORS[method] | entry["arguments"],
         entry["rule"],
         entry.get("signal"),
         checkpoint.get("takes_image"),

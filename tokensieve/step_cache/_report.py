@@ -1,8 +1,8 @@
 """A report lists the decisions that a step cache made during a request."""
 
-import math
 from typing import NamedTuple
 
+import numpy as np
 from tabulate import tabulate
 
 
@@ -13,7 +13,7 @@ class Row(NamedTuple):
     branch: int
     errors: tuple[float, ...]
     """The values that were compared with the threshold. There is one for each stream where video
-    and audio are judged separately, and none if nothing was compared."""
+    and audio are judged separately, and none if nothing was compared. Each is its batch's worst."""
     threshold: float | None
     reason: str | None
     """Why the step was computed, or None if it was skipped."""
@@ -25,9 +25,7 @@ class Row(NamedTuple):
     @property
     def error(self) -> float | None:
         """The largest of `errors`, which is the one that decides, or None if there are none."""
-        if any(map(math.isnan, self.errors)):
-            return math.nan
-        return max(self.errors, default=None)
+        return float(np.max(self.errors)) if self.errors else None
 
 
 class Report(tuple[Row, ...]):

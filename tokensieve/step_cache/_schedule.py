@@ -8,6 +8,7 @@ from torch import Tensor
 from tokensieve import _validate
 from tokensieve._ops import Backend
 from tokensieve.reference.step_cache_rules import Decision, WideningSteps
+from tokensieve.step_cache import _settings
 from tokensieve.step_cache._base import StackCache
 from tokensieve.step_cache._host import BlockPass
 from tokensieve.step_cache._settings import Fixed, Forecast, Setting
@@ -29,10 +30,11 @@ class Schedule(StackCache):
 
     Args:
         steps: The numbers of the steps to compute. They count from the first step that runs.
-        forecast, backend: These are as for `MagCache`.
+        num_steps, last_steps, forecast, backend: These are as for `MagCache`. The last steps can
+            be computed only if the number of steps is known.
 
     Example:
-        >>> cache = Schedule([0, 1, 4], forecast="linear")
+        >>> cache = Schedule([0, 1, 4])
         >>> for step in range(4):
         ...     (y,) = cache.run(lambda x: x + 10 * step, (torch.zeros(1),), step=step)
         >>> y, cache.skipped_steps()
@@ -40,35 +42,36 @@ class Schedule(StackCache):
     """
 
     steps = Setting(_checked_steps)
+    last_steps = Setting(_settings.count)
     warmup_steps, window, growth = Fixed(), Fixed(), Fixed()
 
     def __init__(
-        self, steps: Iterable[int], *, forecast: Forecast = None, backend: Backend = "auto"
+        self,
+        steps: Iterable[int],
+        *,
+        num_steps: int | None = None,
+        last_steps: int = 0,
+        forecast: Forecast = "linear",
+        backend: Backend = "auto",
     ) -> None:
-        super().__init__(None, forecast, backend)
-        self.steps = steps
+        super().__init__(num_steps, forecast, backend)
+        self.steps, self.last_steps = steps, last_steps
 
     @classmethod
     def widening(
-        cls,
-        warmup_steps: int = 5,
-        window: float = 2.0,
-        growth: float = 0.75,
-        *,
-        forecast: Forecast = "linear",
-        backend: Backend = "auto",
+        cls, warmup_steps: int = 5, window: float = 2.0, growth: float = 0.75, **settings: Any
     ) -> Self:
         """Make Spectrum's schedule (arXiv 2603.01623), whose gaps widen as a request goes on.
 
         After the warm-up, a step is computed if it is the ⌊window⌋-th since the last scheduled one,
         and the window then grows. Of 50 steps, the defaults compute 0 to 4, 6, 8, 11, 15, 20, 25,
-        31, 38 and 46.
+        31, 38, 46 and the last.
 
         Args:
             warmup_steps: The number of steps at the start that are all computed.
             window: The first distance between two computed steps. It must be at least 1.
             growth: What is added to the window after each computed step.
-            forecast, backend: These are as for `MagCache`, but the forecast is on by default.
+            settings: The constructor's other arguments. Here `last_steps` defaults to 1.
 
         Example:
             >>> cache = Schedule.widening()
@@ -82,7 +85,7 @@ class Schedule(StackCache):
             _validate.number("window", window, 1, _validate.MAX_INT32),
             _validate.number("growth", growth, 0, _validate.MAX_INT32),
         )
-        return cls(steps, forecast=forecast, backend=backend)
+        return cls(steps, **{"last_steps": 1, **settings})
 
     def __repr__(self) -> str:
         steps = self.steps
@@ -90,7 +93,12 @@ class Schedule(StackCache):
             start = f"Schedule.widening({steps.warmup_steps}, {steps.window}, {steps.growth}"
         else:
             start = f"Schedule({sorted(steps)}"
-        return f"{start}, forecast={self.forecast!r})"
+        return f"{start}, last_steps={self.last_steps}, forecast={self.forecast!r})"
+
+    def needs_num_steps(self) -> bool:
+        return False
 
     def _decide(self, call: BlockPass, inputs: list[Tensor], signal: list[Tensor]) -> Decision:
+        if call.request.timeline.is_last(call.step, self.last_steps):
+            return Decision("last step")
         return Decision("schedule" if call.step in self.steps else None)

@@ -80,6 +80,10 @@ def share(name: str, value: object) -> float:
     return _validate.fraction(name, value, closed=True)
 
 
+def count(name: str, value: object) -> int:
+    return _validate.integer(name, value, 0)
+
+
 def optional_count(name: str, value: object, low: int = 0) -> int | None:
     return None if value is None else _validate.integer(name, value, low)
 

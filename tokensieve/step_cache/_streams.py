@@ -109,6 +109,10 @@ def present(streams: Streams) -> list[Tensor]:
     return [stream for stream in _entries(streams) if stream is not None]
 
 
+def need_grad(streams: Streams) -> bool:
+    return any(x.requires_grad for x in present(streams))
+
+
 def placed(streams: list[Tensor], model: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """Return `streams`, with None wherever `model` has it."""
     remaining = iter(streams)
@@ -133,12 +137,6 @@ def _empty_sums(
 ) -> tuple[Tensor, list[Tensor]]:
     sums = current[0].new_empty(3, dtype=wide(*current, *previous))
     return sums, _like_first(current) if copy else []
-
-
-def _empty_residual_sums(
-    outputs: list[Tensor], inputs: list[Tensor], previous: list[Tensor], backend: str
-) -> tuple[Tensor, list[Tensor]]:
-    return _empty_sums(outputs, previous, True, backend)
 
 
 def _like_first(streams: list[Tensor], *rest: object) -> list[Tensor]:
@@ -170,7 +168,7 @@ l1_sums = _ops.define(
 residual_sums = _ops.define(
     "step_cache_residual_sums(Tensor[] outputs, Tensor[] inputs, Tensor[] previous, str backend)"
     " -> (Tensor, Tensor[])",
-    fake=_empty_residual_sums,
+    fake=lambda outputs, _, previous, backend: _empty_sums(outputs, previous, True, backend),
     reference=reference.residual_sums,
     triton=kernels.residual_sums,
     fast=fast.residual_sums,

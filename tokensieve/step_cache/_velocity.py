@@ -1,15 +1,16 @@
 """VelocityCache is the step cache that vllm-omni's Kandinsky 6 loop consults."""
 
+import functools
 from typing import Any, Literal
 
 from torch import Tensor
 
 from tokensieve import _validate
-from tokensieve.reference.step_cache_rules import Drift, MagRule, VllmOmniRule, nearest_rows
+from tokensieve.reference.step_cache_rules import Drift, MagRule, Table, VllmOmniRule, nearest_rows
 from tokensieve.step_cache import _settings
 from tokensieve.step_cache._base import HasThreshold
+from tokensieve.step_cache._request import checked_step, warn_if_short
 from tokensieve.step_cache._settings import Setting
-from tokensieve.step_cache._steps import Steps, checked_step
 
 
 def _checked_rule(name: str, rule: str) -> str:
@@ -62,7 +63,6 @@ class VelocityCache(HasThreshold):
         rule: Literal["magcache", "vllm-omni"] = "magcache",
     ) -> None:
         self._num_steps = _validate.integer("num_steps", num_steps, 1)
-        self._steps = Steps(self._num_steps)
         self.ratios, self.retention_ratio, self.rule = ratios, retention_ratio, rule
         self.threshold, self.max_skip_steps = threshold, max_skip_steps
         self.reset()
@@ -77,9 +77,10 @@ class VelocityCache(HasThreshold):
         If it returns False, compute the velocity and pass it to `store`.
         """
         step = checked_step("step_index", step_index, self._num_steps)
-        self._steps.reach(step)
+        if step == 0:
+            warn_if_short(self._step + 1, self._num_steps)
         if step == 0 or step != self._step + 1:
-            self._start_request()
+            self.reset()
         self._step = step
         if self.last_cond is not None and not self._rule().decide(self._drift, step, 0).reason:
             self._skipped.append(step)
@@ -105,20 +106,22 @@ class VelocityCache(HasThreshold):
 
     def reset(self) -> None:
         """Free the stored velocities, and forget the current request."""
-        self._steps.forget()
-        self._start_request()
-
-    def _rule(self) -> MagRule:
-        if self.rule == "vllm-omni":
-            return VllmOmniRule(self.ratios, self._limits(), self.retention_ratio)
-        table = tuple(self.ratios[row] for row in nearest_rows(len(self.ratios), self._num_steps))
-        return MagRule(table, self._limits(), self.retention_ratio)
-
-    def _start_request(self) -> None:
         self.last_cond = self.last_uncond = None
         self._step = -1
         self._drift = Drift()
         self._skipped: list[int] = []
+
+    def _rule(self) -> MagRule:
+        if self.rule == "vllm-omni":
+            return VllmOmniRule(self.ratios, self._limits(), self.retention_ratio)
+        return MagRule(
+            _resampled(self.ratios, self._num_steps), self._limits(), self.retention_ratio
+        )
+
+
+@functools.lru_cache(8)
+def _resampled(table: Table, num_steps: int) -> Table:
+    return tuple(table[row] for row in nearest_rows(len(table), num_steps))
 
 
 def _copied(velocity: Any) -> Any:

@@ -219,7 +219,9 @@ def _golden_schedules(device: torch.device, backend: Backend) -> str:
     for run in golden["runs"]:
         names = ("num_steps", "threshold", "max_skip_steps", "retention_ratio")
         settings, steps = {name: run[name] for name in names}, range(run["num_steps"])
-        cache = step_cache.MagCache(golden["ratios"], **settings, backend=backend)
+        cache = step_cache.MagCache(
+            golden["ratios"], **settings, last_steps=0, forecast=None, backend=backend
+        )
         for branch, computed in enumerate(run["computed"]):
             # Blocks that add the step leave, on each step, the last one that was computed.
             sums = [cache.run(lambda x, i=i: x + i, (x,), step=i, branch=branch)[0] for i in steps]

@@ -1,23 +1,11 @@
-"""This package puts step caches on diffusers' pipelines, and has a fused scheduler for text.
-
-| File | What it does |
-|---|---|
-| `_families` | It describes each transformer. |
-| `_fit` | It checks that a cache and its preset suit a model. |
-| `_attachment` | It puts a cache on a transformer, and takes it off. |
-| `_pipelines` | It reads a pipeline and its scheduler. |
-| `_requests`, `_clock` | They tell the request, the step and the branch of each call. |
-| `_forward` | It stands in for the blocks during a call. |
-| `_signals` | It reads the tensors that TeaCache compares. |
-| `_sweep`, `_sweep_results` | They measure what a cache gains and costs. |
-| `_scheduler` | It decodes LLaDA 2's blocks. |
-"""
+"""This package puts step caches on diffusers' pipelines, and has a fused scheduler for text."""
 
 from typing import Any
 
 from torch import nn
 
 from tokensieve.step_cache import Calibrator, FirstBlockCache, MagCache, Schedule, TeaCache
+from tokensieve.step_cache._presets import FEWEST_STEPS
 
 try:
     from tokensieve.integrations.diffusers import _attachment, _fit
@@ -38,32 +26,31 @@ __all__ = [
     "sweep",
 ]
 
+Cache = FirstBlockCache | MagCache | Schedule | TeaCache | Calibrator
+
 
 def enable_step_cache(
-    transformer: Any,
-    cache: FirstBlockCache | MagCache | Schedule | TeaCache | Calibrator,
-    *,
-    family: Family | None = None,
-) -> None:
-    """Run a transformer's blocks through `cache`, which replaces any cache that it had.
+    transformer: Any, cache: Cache | None = None, *, family: Family | None = None
+) -> Cache:
+    """Run a transformer's blocks through a step cache, in place of any that it had, and return it.
 
-    Give it the pipeline where you can. The cache then takes each request, its steps and their
-    number from the pipeline's scheduler. For a bare transformer, it takes the step from
-    `cache_context(name, step_index=...)`, or else guesses it at the cost of one host sync a call.
+    A pipeline opens each request and counts its steps. Put a loop of your own within
+    `with cache.request(num_steps):`, or give `cache_context(name, step_index=...)` the step.
 
     Args:
         transformer: A transformer, or a pipeline, which stands for its `transformer`,
-            `transformer_2` and `transformer_ref`. If several pipelines share a transformer, enable
-            each of them with the same cache.
-        cache: The step cache. Several transformers may share one, and none of them then reuses
-            another's residual.
+            `transformer_2` and `transformer_ref`. Every pipeline that shares a transformer gets
+            its cache.
+        cache: The step cache. The default is `FirstBlockCache(min_steps=10)`. Several transformers
+            may share one, and none of them then reuses another's residual.
         family: The description of a transformer that is not built in.
 
     Example:
-        >>> enable_step_cache(pipeline, Schedule.widening())  # doctest: +SKIP
+        >>> cache = enable_step_cache(pipeline)  # doctest: +SKIP
     """
+    cache = FirstBlockCache(min_steps=FEWEST_STEPS) if cache is None else cache
     families = {model: family_of(model, family) for model in transformers_of(transformer)}
-    if not isinstance(cache, FirstBlockCache | MagCache | Schedule | TeaCache | Calibrator):
+    if not isinstance(cache, Cache):
         raise TypeError(
             "cache must be a FirstBlockCache, Schedule, MagCache, TeaCache or Calibrator, "
             f"got {type(cache).__name__}"
@@ -72,7 +59,8 @@ def enable_step_cache(
     for model, each in families.items():
         _fit.require_fit(model, each, cache, pipeline)
     for model, each in families.items():
-        _attachment.attach(model, each, cache, [] if pipeline is None else [pipeline])
+        _attachment.attach(model, each, cache)
+    return cache
 
 
 def disable_step_cache(transformer: Any) -> None:

@@ -1,17 +1,25 @@
 """A family describes what a step cache must know of a transformer."""
 
 import inspect
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import diffusers
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from tokensieve import _validate
 from tokensieve.integrations.diffusers._pipelines import config_of
+from tokensieve.step_cache._conditioning import Conditioning, leaves
 
-_LISTS = "blocks", "streams", "returns", "cached", "attention", "joined", "rows", "control_blocks"
+_NAMES = "blocks", "streams", "returns", "cached", "attention", "varying", "joined", "rows"
+_NOISY = re.compile("timestep|sigma|^audio_hidden_states$")
+"""Such inputs move with the noise level, as the latents do."""
+_ADAPTER_SETTINGS = "scaling", "_active_adapter", "_disable_adapters", "merged_adapters", "scale"
+"""PEFT's layers hold the first four, and an IP-Adapter's attention processors hold the last."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,9 @@ class Family:
         cached: The streams that the model reads after its blocks. The default is all of them.
         attention: The first block's self-attention modules. Their inputs are TeaCache's signal.
         timestep: The name of the model's parameter that changes from step to step.
-        times_rise: Whether that parameter rises during a request, as Z-Image's does.
+        varying: The model's other parameters that are new at every step. These count only when
+            they start or stop, whereas a change in any other input makes the step be computed.
+            Names that contain "timestep", "sigma" or "controlnet" need not be listed.
         separately: Whether a step is skipped only if each cached stream allows it by itself.
             Otherwise, their distances are pooled, and a small stream such as audio hardly counts.
             If this is set, no module in `attention` may depend on the result of another.
@@ -62,7 +72,7 @@ class Family:
     cached: Sequence[str] = ()
     attention: Sequence[str] = ()
     timestep: str = "timestep"
-    times_rise: bool = False
+    varying: Sequence[str] = ()
     separately: bool = False
     rows: Sequence[str] = ()
     joined: Sequence[str] = ()
@@ -76,7 +86,7 @@ class Family:
     """Whether a block also runs with all streams but one as None."""
 
     def __post_init__(self) -> None:
-        for field in _LISTS:
+        for field in (*_NAMES, "control_blocks"):
             value = getattr(self, field)
             names = [value] if isinstance(value, str) else value
             if not isinstance(names, list | tuple) or not all(isinstance(x, str) for x in names):
@@ -93,8 +103,36 @@ class Family:
             raise ValueError(f"joined must be an order of {self.streams}, got {self.joined}")
         if self.rows and len(self.cached) != 1:
             raise ValueError(f"rows is for one cached stream, got {self.cached}")
-        for field in ("times_rise", "separately"):
-            _validate.flag(field, getattr(self, field))
+        _validate.flag("separately", self.separately)
+
+    def _references(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        """Return a `[batch or 1, tokens]` mask of the first streams' given tokens, with no sync."""
+        time = inputs.get(self.timestep)  # Where each token has a timestep, a given one has 0.
+        return [time == 0] if isinstance(time, Tensor) and time.ndim == 2 else []
+
+
+class _Flux(Family):
+    def _references(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        return [torch.atleast_2d(inputs["img_ids"][..., 0] != 0)]
+
+
+class _QwenImage(Family):
+    def _references(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        """The first image is generated. The layered model generates all but the last."""
+        shapes = inputs["img_shapes"][0]
+        if not isinstance(shapes, list) or len(shapes) == 1:
+            return []
+        sizes = list(map(math.prod, shapes))
+        own = sizes[0] if inputs.get("additional_t_cond") is None else sum(sizes[:-1])
+        return [torch.arange(sum(sizes), device=inputs["timestep"].device)[None] >= own]
+
+
+class _MiniMaxH3(Family):
+    def _references(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        """The references come first in each group of rows, and have a time of their own."""
+        levels = inputs["timestep_indices"]
+        times = [levels[inputs[name].to(levels.device)] for name in self.rows]
+        return [(x != x[-1:])[None] for x in times if len(x)]
 
 
 class _Wan(Family):
@@ -118,13 +156,11 @@ FAMILIES = {
     "WanVACETransformer3DModel": _Wan(
         "blocks", control_blocks="vace_blocks", control_layers="vace_layers"
     ),
-    "FluxTransformer2DModel": Family(_DOUBLE_THEN_SINGLE, **_TEXT_FIRST),
-    "Flux2Transformer2DModel": Family(_DOUBLE_THEN_SINGLE, joined=(_TEXT, _IMAGE), **_TEXT_FIRST),
+    "FluxTransformer2DModel": _Flux(_DOUBLE_THEN_SINGLE, **_TEXT_FIRST),
+    "Flux2Transformer2DModel": _Flux(_DOUBLE_THEN_SINGLE, joined=(_TEXT, _IMAGE), **_TEXT_FIRST),
     "SD3Transformer2DModel": Family("transformer_blocks", skip_layers="skip_layers", **_TEXT_FIRST),
-    "QwenImageTransformer2DModel": Family("transformer_blocks", **_TEXT_FIRST),
-    "ZImageTransformer2DModel": Family(
-        "layers", streams="x", attention="attention", timestep="t", times_rise=True
-    ),
+    "QwenImageTransformer2DModel": _QwenImage("transformer_blocks", **_TEXT_FIRST),
+    "ZImageTransformer2DModel": Family("layers", streams="x", attention="attention", timestep="t"),
     "HunyuanVideoTransformer3DModel": Family(_DOUBLE_THEN_SINGLE, **_JOINT),
     "HunyuanVideo15Transformer3DModel": Family("transformer_blocks", **_JOINT),
     "LTXVideoTransformer3DModel": Family("transformer_blocks", attention="attn1"),
@@ -134,10 +170,9 @@ FAMILIES = {
         attention=("attn1", "audio_attn1"),
         separately=True,
     ),
-    "MiniMaxH3Transformer3DModel": Family(
+    "MiniMaxH3Transformer3DModel": _MiniMaxH3(
         "transformer_blocks",
         attention="attn",
-        times_rise=True,
         rows=("video_indices", "audio_indices"),
         separately=True,
     ),
@@ -193,6 +228,20 @@ def running_blocks(model: nn.Module, family: Family, inputs: Mapping[str, Any]) 
     return sorted(set(range(len(blocks_of(model, family)))) - set(left_out(family, inputs)))
 
 
+def conditioning_of(
+    model: nn.Module, family: Family, inputs: Mapping[str, Any], syncs: bool
+) -> Conditioning:
+    """Return what a residual depends on, given the inputs of a call other than its latents."""
+    kept = {k: x for k, x in inputs.items() if k != family.timestep and not _NOISY.search(k)}
+    has_ip_adapter = any("ip_adapter" in str(path) for path, _ in leaves(kept))
+    if has_ip_adapter or getattr(model, "peft_config", None):  # The walk takes milliseconds.
+        settings = ([vars(x).get(name) for name in _ADAPTER_SETTINGS] for x in model.modules())
+        # diffusers scales a LoRA before each call and unscales it after, which may round.
+        values = (x for _, x in leaves([each for each in settings if any(each)]))
+        kept["adapters"] = [f"{x:.9g}" if isinstance(x, float) else x for x in values]
+    return Conditioning(kept, [k for k in kept if "controlnet" in k or k in family.varying], syncs)
+
+
 def parameters(module: nn.Module) -> list[str]:
     """Return the names of the parameters of the module's `forward`."""
     return list(inspect.signature(type(_innermost(module)).forward).parameters)[1:]
@@ -204,7 +253,12 @@ def _mismatch(model: nn.Module, family: Family) -> str | None:
             return f"it has no ModuleList named {name!r}"
     if not (blocks := blocks_of(model, family)):
         return "it has no blocks"
-    for name in (family.timestep, *family.rows, *filter(None, [family.skip_layers])):
+    for name in (
+        family.timestep,
+        *family.varying,
+        *family.rows,
+        *filter(None, [family.skip_layers]),
+    ):
         if name not in parameters(model):
             return f"its forward has no parameter {name!r}"
     if family.control_blocks and config_of(model, family.control_layers) is None:

@@ -19,13 +19,13 @@ EDITING = re.compile("Edit|Kontext|Layered")
 
 
 def require_fit(model: nn.Module, family: Family, cache: StepCache, pipeline: Any) -> None:
-    name, needs = type(model).__name__, cache.needs
+    name, preset = type(model).__name__, cache.preset
     refuse_conflicts(model, family, cache)
-    if needs.signal == "first block" and len(blocks_of(model, family)) < 2:
+    if cache.signal_kind == "first block" and len(blocks_of(model, family)) < 2:
         raise ValueError(f"FirstBlockCache needs two or more blocks, and this {name} has one")
     if isinstance(cache, TeaCache) and not family.attention and not family._embeddings:
         raise ValueError("TeaCache needs a signal: name the family's attention")
-    if (preset := needs.preset) is None:
+    if preset is None:
         return
     known = built_in_class(model)
     is_built_in = known is not None and family is FAMILIES[known]
@@ -55,20 +55,19 @@ def refuse_conflicts(model: Any, family: Family, cache: StepCache) -> None:
             f"context parallelism splits the tokens of {type(model).__name__} within its first "
             "block, so the blocks' output has no residual against their input"
         )
-    if cache.needs.group:
+    if getattr(cache, "group", True) is None:
         raise ValueError(
             f"under context parallelism, give {type(cache).__name__} the process group as group=, "
             "or its ranks would decide apart"
         )
 
 
-def check_shift(cache: StepCache, scheduler: Any) -> None:
+def check_shift(preset: Preset, scheduler: Any) -> None:
     """Warn if the scheduler's shift is not the preset's.
 
     This runs at each request, because users often replace the scheduler after enabling a cache.
     """
-    preset, shift = cache.needs.preset, shift_of(scheduler)
-    if preset and preset.shift and shift and shift != preset.shift:
+    if preset.shift and (shift := shift_of(scheduler)) and shift != preset.shift:
         preset.warn(
             f"it is for a scheduler with shift {preset.shift:g}, and this one has {shift:g}"
         )

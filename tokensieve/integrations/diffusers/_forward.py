@@ -6,20 +6,15 @@ code are untouched, and offloading does not even fetch a block that is skipped.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from tokensieve.integrations.diffusers import _signals
-from tokensieve.integrations.diffusers._families import (
-    Family,
-    blocks_of,
-    parameters,
-    running_blocks,
-)
+from tokensieve.integrations.diffusers import _families, _signals
+from tokensieve.integrations.diffusers._families import Family, blocks_of, parameters
 from tokensieve.integrations.diffusers._pipelines import config_of
 from tokensieve.integrations.diffusers._signals import Streams
 from tokensieve.step_cache._base import StepCache
@@ -36,24 +31,20 @@ NO_FULL_GRAPH = (
 class Forward:
     """This puts the stand-ins in place, and takes them away again at the last block.
 
-    If that block is never reached, call `close`. `place` holds the step, the branch and the
-    timeline, as arguments of `cache.begin`.
+    If that block is never reached, call `close`.
     """
 
     def __init__(
-        self,
-        model: Any,
-        family: Family,
-        cache: StepCache,
-        inputs: dict[str, Any],
-        place: dict[str, Any],
+        self, model: Any, family: Family, cache: StepCache, inputs: dict[str, Any], call: BlockPass
     ) -> None:
-        self._model, self._family, self._cache, self._place = model, family, cache, place
-        self._running = running_blocks(model, family, inputs)
+        self._model, self._family, self._cache = model, family, cache
+        self._call, call.separately = call, family.separately
+        if cache.signal_kind:
+            call.references = family._references(inputs)
+        self._running = _families.running_blocks(model, family, inputs)
         self._rows: list[Tensor] = [inputs[name] for name in family.rows if len(inputs[name])]
         self._lengths: list[int] = []
         """The number of tokens in each of the family's `joined` streams."""
-        self._call: BlockPass | None = None
         self._first_result: Any = None
         """What the first block returned, if the decision took running it."""
         self._embedding: Tensor | None = None
@@ -61,26 +52,26 @@ class Forward:
         self.is_open, self.was_entered = True, False
         self._stand_in()
 
+    @torch.compiler.disable
     def close(self) -> None:
         for name in (*self._family.blocks, *self._family.control_blocks):
             vars(self._model).pop(name, None)
         if self._hook is not None:
             self._hook.remove()
-        self._call = self._first_result = self._embedding = self._hook = None
+        self._first_result = self._embedding = self._hook = None
+        self._call.streams = ()
         self.is_open = False
 
     def _stand_in(self) -> None:
-        model, family, needs = self._model, self._family, self._cache.needs
-        if family._embeddings and needs.signal == "modulated input":
-            name = (needs.preset and needs.preset.signal) or next(iter(family._embeddings))
+        model, family, cache = self._model, self._family, self._cache
+        if family._embeddings and cache.signal_kind == "modulated input":
+            name = (cache.preset and cache.preset.signal) or next(iter(family._embeddings))
             path, output = family._embeddings[name]
             self._hook = model.get_submodule(path).register_forward_hook(
                 lambda _, arguments, result: setattr(self, "_embedding", result[output])
             )
         last = self._running[-1]
-        roles: Any = (
-            "last" if i == last else "inner" for i in range(len(blocks_of(model, family)))
-        )
+        roles: Any = ("last" if i == last else "inner" for i in itertools.count())
         for name in family.blocks:
             vars(model)[name] = [_StandIn(self, x, next(roles)) for x in model._modules[name]]
         # A hint that is added after the last block is outside the residual, so it is always needed.
@@ -93,22 +84,24 @@ class Forward:
         self, block: nn.Module, role: Role, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Return what the model gets from a block. A skipped block hands on its input."""
-        call = self._call or self._begin(block, role, args, kwargs)
+        call = self._call
+        if not self.was_entered:
+            self._begin(block, role, args, kwargs)
         if role == "control":
             return self._no_hint(call) if call.skips else block(*args, **kwargs)
         result, self._first_result = self._first_result, None
         if result is None and not call.skips:
             result = block(*args, **kwargs)
         if role == "last":
-            return self._finish(call, args, kwargs, result)
+            return self._finish(args, kwargs, result)
         return self._hand_on(args, kwargs) if result is None else result
 
     @torch.compiler.disable
     def _begin(
         self, block: nn.Module, role: Role, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> BlockPass:
+    ) -> None:
         """Have the cache decide, at the first block or at the first control block before it."""
-        family, needs, self.was_entered = self._family, self._cache.needs, True
+        family, kind, self.was_entered = self._family, self._cache.signal_kind, True
         if role == "control":
             given = dict(zip(parameters(block), args, strict=False)) | kwargs
             block = blocks_of(self._model, family)[self._running[0]]
@@ -117,11 +110,11 @@ class Forward:
         self._lengths = [streams[name].shape[1] for name in family.joined]
 
         signal: Any = self._embedding
-        if needs.signal == "first block":
+        if kind == "first block":
             signal = self._cached(streams) if self._rows else _copied(self._cached(streams))
             self._first_result = run(block, streams)
             streams = self._returned(self._first_result)
-        elif needs.signal and family.attention:
+        elif kind and family.attention:
             copies = dict(zip(streams, _copied(list(streams.values())), strict=True))
             if _signals.can_stop_early(block, family):
                 signal = _signals.probe(block, family, run, copies)
@@ -130,20 +123,11 @@ class Forward:
                     self._first_result = run(block, streams)
                 streams = copies
             signal = self._by_rows(signal)
-        self._call = self._cache.begin(
-            self._cached(streams),
-            **self._place,
-            signal=signal,
-            source=id(self._model),
-            separately=family.separately,
-        )
-        return self._call
+        self._cache.begin(self._call, self._cached(streams), signal)
 
     @torch.compiler.disable
-    def _finish(
-        self, call: BlockPass, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-    ) -> Any:
-        streams = self._given(args, kwargs)
+    def _finish(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+        call, streams = self._call, self._given(args, kwargs)
         is_joined = self._is_joined(streams)
         if call.skips:
             streams = self._split(streams[self._family.streams[0]]) if is_joined else streams
@@ -227,11 +211,7 @@ class _StandIn:
 
 
 def _run(
-    family: Family,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    block: Callable[..., Any],
-    streams: Streams,
+    family: Family, args: tuple[Any, ...], kwargs: dict[str, Any], block: Any, streams: Streams
 ) -> Any:
     first = [streams[name] for name in family.streams[: len(args)]]
     by_name = {name: streams.get(name, value) for name, value in kwargs.items()}

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,10 @@ from torch import nn
 from tokensieve.integrations._modules import unwrapped
 
 TRANSFORMERS = "transformer", "transformer_2", "transformer_ref"
+STOCHASTIC = re.compile(
+    "Ancestral|DDPM|LCM|TCD|SCM|SDE|Sde|Stochastic|SASolver|CosineDPM|CogVideoXDPM|RePaint|UnCLIP"
+)
+"""The schedulers that have one of these in their names add fresh noise at their steps."""
 
 
 def transformers_of(given: object) -> list[nn.Module]:
@@ -25,22 +30,24 @@ def transformers_of(given: object) -> list[nn.Module]:
     return list(dict.fromkeys(models))
 
 
-def calling_pipeline() -> tuple[Any, bool]:
-    """Return this thread's innermost running pipeline or None, and whether it is in its callback.
+def running_pipelines() -> tuple[list[Any], bool]:
+    """Return the local variables of this thread's running pipelines, from the innermost outwards.
 
-    A scheduler cannot say whether it is in use, because it is not told when a request is cancelled,
-    and several pipelines may share one transformer. The call stack can, for classic and modular
-    pipelines alike, and reading it leaves nothing patched.
+    Also return whether any of them is in its callback. A scheduler cannot say whether it is in
+    use, because it is not told when a request is cancelled, and several pipelines may share one
+    transformer. The call stack can, for classic and modular pipelines alike.
     """
-    frame, passed = inspect.currentframe(), []
+    frame, passed, found, is_in_callback = inspect.currentframe(), [], [], False
     while frame is not None:
         if frame.f_code.co_name == "__call__":
-            caller = frame.f_locals.get("self")
-            if hasattr(getattr(caller, "__dict__", {}).get("scheduler"), "timesteps"):
-                return caller, _code_of(frame.f_locals.get("callback_on_step_end")) in passed
+            variables = frame.f_locals
+            scheduler = getattr(variables.get("self"), "__dict__", {}).get("scheduler")
+            if hasattr(scheduler, "timesteps"):
+                found.append(variables)
+                is_in_callback |= _code_of(variables.get("callback_on_step_end")) in passed
         passed.append(frame.f_code)
         frame = frame.f_back
-    return None, False
+    return found, is_in_callback
 
 
 def _code_of(callback: Any) -> object:
@@ -60,6 +67,17 @@ def steps_that_run(pipeline: Any) -> int:
     if (begin := getattr(pipeline.scheduler, "begin_index", None)) is not None:
         return int(total - begin)
     return min(getattr(pipeline, "num_timesteps", None) or total, total)
+
+
+def adds_noise(scheduler: Any) -> bool:
+    """Return whether the scheduler's class or config says that it adds fresh noise at each step."""
+    if (eta := config_of(scheduler, "eta")) is not None:
+        return bool(eta)
+    return bool(
+        config_of(scheduler, "stochastic_sampling")
+        or str(config_of(scheduler, "algorithm_type")).startswith("sde")
+        or any(STOCHASTIC.search(kind.__name__) for kind in type(scheduler).__mro__)
+    )
 
 
 def first_expert_steps(pipeline: Any) -> int | None:

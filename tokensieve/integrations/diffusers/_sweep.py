@@ -1,12 +1,13 @@
 """`sweep` runs one request with several step caches, to show what each one gains and costs."""
 
+import functools
 import inspect
 import math
 import time
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,26 +20,30 @@ from tokensieve.integrations.diffusers import _attachment, _fit, _pipelines
 from tokensieve.integrations.diffusers._families import Family, family_of
 from tokensieve.integrations.diffusers._sweep_results import Run, Sweep
 from tokensieve.step_cache import FirstBlockCache, MagCache, Schedule, TeaCache
+from tokensieve.step_cache._presets import FEWEST_STEPS
 
 Cache = FirstBlockCache | MagCache | Schedule | TeaCache
 Outputs = dict[str, Tensor]
 
-WARM_UP_STEPS = 4
+WARM_UP_STEPS = FEWEST_STEPS + 1  # A cache must get to skip, or its kernels are not compiled.
 # Each output has the first of these names that the pipeline's result holds.
 VISUAL = {"images": "image", "frames": "video", "videos": "video", "latents": "latents"}
 AUDIO = "audio", "audios", "audio_latents"
 
 
-def sweep(pipeline: Any, caches: Iterable[Cache] | Mapping[str, Cache], /, **call: Any) -> Sweep:
+def sweep(
+    pipeline: Any, caches: Iterable[Cache] | Mapping[str, Cache] | None = None, /, **call: Any
+) -> Sweep:
     """Run one request with no cache and then with each cache, and compare the results.
 
     Every run starts from the same noise. Each cache also gets a rival, which is the same request
-    with no cache and only as many steps as that cache computed. Afterwards the pipeline has the
-    cache that it had before, even if a run raises.
+    with no cache and only as many steps as that cache computed. If one of those runs fails, it
+    is left out with a warning. Afterwards the pipeline has the cache that it had before.
 
     Args:
         pipeline: A classic or a modular diffusers pipeline.
-        caches: The caches to try. If this is a dict, its keys name them in the results.
+        caches: The caches to try. If this is a dict, its keys name them in the results. The
+            default is three settings of `FirstBlockCache` and a widening schedule.
         call: The arguments of your request, as you would give them to the pipeline.
 
     Returns:
@@ -46,30 +51,48 @@ def sweep(pipeline: Any, caches: Iterable[Cache] | Mapping[str, Cache], /, **cal
         `fastest(psnr)` returns the fastest cached run that reaches that PSNR.
 
     Example:
-        >>> results = sweep(pipeline, [Schedule.widening()], prompt="A rabbit.")  # doctest: +SKIP
+        >>> results = sweep(pipeline, prompt="A rabbit.")  # doctest: +SKIP
     """
     if isinstance(pipeline, nn.Module) or not hasattr(pipeline, "scheduler"):
         raise TypeError(f"pipeline must be a diffusers pipeline, got {type(pipeline).__name__}")
-    named = _named(caches)
+    named = _named(_good_caches() if caches is None else caches)
     with ExitStack() as stack:
-        families = {
-            model: family_of(model, stack.enter_context(_attachment.set_aside(model)))
-            for model in _pipelines.transformers_of(pipeline)
-        }
+        families = {}
+        for model in _pipelines.transformers_of(pipeline):
+            if earlier := _attachment.detach(model):
+                stack.callback(_attachment.attach, model, earlier.family, earlier.cache)
+            stack.callback(_attachment.detach, model)
+            families[model] = family_of(model, earlier.family if earlier else None)
         for _, cache in named:
             for model, family in families.items():
                 _fit.require_fit(model, family, cache, pipeline)
-        bar = stack.enter_context(tqdm(total=1 + 2 * len(named), desc="sweep", unit="run"))
+        bar = stack.enter_context(tqdm(total=1 + len(named), desc="sweep", unit="cache"))
         request = _Request(pipeline, families, call, stack)
         uncached, runs = request.measure("no cache", None), []
         bar.update()
         for name, cache in named:
-            run = request.measure(name, cache)
-            bar.update()
-            rival = request.rival(run.steps) if run.steps < uncached.steps else uncached
-            runs.append(replace(run, rival=rival))
+            if run := _attempt(name, request.measure, name, cache):
+                rival: Run | None = uncached
+                if run.steps < uncached.steps:
+                    rival = _attempt(f"the rival of {name}", request.rival, run.steps)
+                runs.append(replace(run, rival=rival))
             bar.update()
     return Sweep(uncached, tuple(runs))
+
+
+def _good_caches() -> list[Cache]:
+    first_block = functools.partial(FirstBlockCache, min_steps=FEWEST_STEPS)
+    widening = Schedule.widening(3, growth=0.25)
+    return [first_block(threshold=0.1), first_block(), first_block(max_skip_steps=4), widening]
+
+
+def _attempt(name: str, run: Callable[..., Run], *arguments: Any) -> Run | None:
+    """A sweep can take hours, so one failure must not cost the other runs."""
+    try:
+        return run(*arguments)
+    except Exception as error:
+        warnings.warn(f"the sweep leaves out {name}, which raised {error!r}", stacklevel=3)
+        return None
 
 
 def _named(caches: Any) -> list[tuple[str, Cache]]:
@@ -91,11 +114,7 @@ class _Request:
     """This runs the user's request again and again. The first measurement is the reference."""
 
     def __init__(
-        self,
-        pipeline: Any,
-        families: dict[nn.Module, Family],
-        call: dict[str, Any],
-        cleanup: ExitStack,
+        self, pipeline: Any, families: dict[Any, Family], call: dict[str, Any], cleanup: ExitStack
     ) -> None:
         self._pipeline, self._families, self._cleanup = pipeline, families, cleanup
         # The outputs are found by name, so the result must not be a tuple or a single entry.
@@ -115,20 +134,20 @@ class _Request:
             if cache is None:
                 _attachment.detach(model)
             else:
-                attachment = _attachment.attach(model, family, cache, [self._pipeline])
+                attachment = _attachment.attach(model, family, cache)
                 self._cleanup.callback(attachment.rejoin_graph)
         if type(cache) not in self._warm:  # One-time costs, such as compiling, stay off the clock.
             self._warm.add(type(cache))
-            with warnings.catch_warnings(action="ignore"):
-                self._run(math.ceil(WARM_UP_STEPS / (self._call.get("strength") or 1)))
+            few = math.ceil(WARM_UP_STEPS / (self._call.get("strength") or 1))
+            # A pipeline may refuse so few steps. Any other error comes again in the timed run.
+            with warnings.catch_warnings(action="ignore"), suppress(Exception):
+                self._run(min(few, self._call.get("num_inference_steps") or few))
         result, seconds = self._run(steps)
         outputs = _outputs(result)
         self._reference = self._reference or outputs
         psnr = {key: _psnr(outputs[key], exact) for key, exact in self._reference.items()}
-        count = _pipelines.steps_that_run(self._pipeline)
-        if cache is not None and cache.report():  # It is empty if the cache had to stay out.
-            count = _computed(cache)
-        return Run(name, cache, count, seconds, psnr)
+        computed = _pipelines.steps_that_run(self._pipeline) - (_skipped(cache) if cache else 0)
+        return Run(name, cache, math.floor(computed + 0.5), seconds, psnr)
 
     def rival(self, steps: int) -> Run:
         """Find the run with no cache and `steps` steps, or the next larger number that can be had.
@@ -141,9 +160,7 @@ class _Request:
         asked = max(self._asked_for[nearest] + change, 1)
         while self._uncached(asked).steps < steps:
             asked += 1
-        while self._uncached(asked).steps > steps and asked > 1:
-            if self._uncached(asked - 1).steps < steps:
-                break
+        while asked > 1 and self._uncached(asked).steps > steps <= self._uncached(asked - 1).steps:
             asked -= 1
         return self._uncached(asked)
 
@@ -189,12 +206,10 @@ def _fresh(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
-def _computed(cache: Cache) -> int:
-    """Count the computed steps. One on which only some branches computed counts in part."""
-    by_step = defaultdict(list)
-    for row in cache.report():
-        by_step[row.step].append(not row.skipped)
-    return math.floor(sum(sum(each) / len(each) for each in by_step.values()) + 0.5)
+def _skipped(cache: Cache) -> float:
+    """Count the skipped steps. One on which only some branches skipped counts in part."""
+    calls = Counter(row.step for row in cache.report())
+    return sum(1 / calls[row.step] for row in cache.report() if row.skipped)
 
 
 def _outputs(result: Any) -> Outputs:

@@ -26,7 +26,7 @@ class Run:
     psnr: dict[str, float]
     """The PSNR in dB against the uncached result, for each output, such as "video" and "audio"."""
     rival: "Run | None" = None
-    """For a run with a cache, this is the run with no cache and as many steps."""
+    """For a run with a cache, this is the run with no cache and as many steps, unless it failed."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,14 +44,17 @@ class Sweep:
 
     def __repr__(self) -> str:
         def cells(run: Run | None) -> list[object]:
-            return [] if run is None else [run.steps, run.seconds, *run.psnr.values()]
+            return (
+                [None] * len(columns)
+                if run is None
+                else [run.steps, run.seconds, *run.psnr.values()]
+            )
 
         columns = ["steps", "seconds", *(f"{name} dB" for name in self.uncached.psnr)]
         headers = ["cache", *columns, *(f"rival's {column}" for column in columns)]
         formats = ["", *["", ".2f", *[".1f"] * len(self.uncached.psnr)] * 2]
         runs = self.uncached, *self.runs
         rows = [[run.name, *cells(run), *cells(run.rival)] for run in runs]
-        rows[0] += [None] * len(columns)
         return tabulate(rows, headers, floatfmt=formats, disable_numparse=[0])
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
