@@ -170,8 +170,8 @@ class StepCache(ABC):
         elif call.request.timeline.fresh_noise:
             call.veto = "fresh noise"
         call.decision = self._decide(call, inputs, signals)
-        if call.veto and call.decision.reason != WARM_UP:
-            call.decision = Decision(call.veto)
+        if call.veto:
+            call.decision = Decision(WARM_UP if call.decision.reason == WARM_UP else call.veto)
         if not call.skips:
             self._replace_residuals(call)
         # The inputs are copied because the blocks may change them.
