@@ -95,12 +95,17 @@ def a_pipeline():
     class Pipeline(type(host.pipeline)):
         """The real one, given embeddings in place of a text encoder."""
 
-        computed = families.watch(host.blocks[0])
+        computed = families.watch(host.blocks[-1])
 
         def __call__(self, prompt, **options):
             return super().__call__(**embeddings, **options)
 
     return {"pipeline": Pipeline(**host.pipeline.components), "prompt": "A rabbit."}
+
+
+def runs_only_the_computed_steps(names):
+    computed = sum(not row.skipped for row in names["cache"].report())
+    return len(names["pipeline"].computed) == computed < 50
 
 
 def gives_the_table_on_its_page(names):
@@ -111,7 +116,7 @@ def gives_the_table_on_its_page(names):
     runs = [each for run in names["results"].runs for each in (run, run.rival)]
     measured = [figure for run in runs for figure in (run.steps, run.psnr["image"])]
     errors = [float(line.split()[2]) for line in report.splitlines()[3:]]
-    reported = [row.error for row in names["caches"]["first block 0.1, linear"].report()[1:5]]
+    reported = [row.error for row in names["caches"]["first block"].report()[1:6]]
     return (measured, reported) == (pytest.approx(shown, abs=0.1), pytest.approx(errors, abs=1e-4))
 
 
@@ -123,14 +128,15 @@ def a_mochi():
     return {"transformer": model}
 
 
-def skips_its_second_step(names):
+def skips_after_its_warm_up(names):
     from tests.integrations import families
 
     model, latents = names["transformer"], torch.ones(1, 12, 1, 2, 2)
     computed = families.watch(model.transformer_blocks[-1])
-    for time in (900.0, 899.99):
-        model(latents, torch.ones(1, 3, 8), torch.tensor([time]), torch.ones(1, 3).bool())
-    return len(computed) == 1
+    with torch.no_grad(), names["cache"].request(4):
+        for time in (900.0, 899.99, 899.98, 899.97):
+            model(latents, torch.ones(1, 3, 8), torch.tensor([time]), torch.ones(1, 3).bool())
+    return len(computed) == 3
 
 
 # For each example of a page: what it takes for granted, and what must hold after it.
@@ -141,8 +147,8 @@ EXAMPLES = {
     ],
     "cdpruner.md": [(dict, shapes(kept=(144, 4096)))],
     "diffusers.md": [
-        (a_pipeline, lambda names: len(names["pipeline"].computed) == 2 * 18),
-        (a_mochi, skips_its_second_step),
+        (a_pipeline, runs_only_the_computed_steps),
+        (a_mochi, skips_after_its_warm_up),
     ],
     "divprune.md": [(dict, shapes(kept=(64, 4096), picks=(8, 49)))],
     "encoder.md": [(a_qwen, lambda names: names["both"].computed < 1)],

@@ -565,6 +565,14 @@ def test_a_preview_pipeline_leaves_the_outer_request_alone(caller):
     assert (cache.report(), len(calls)) == (report, STEPS)
 
 
+def test_a_pipeline_with_a_cache_of_its_own_is_cached_within_another():
+    outer, inner = Host("flux"), Host("wan")
+    caches = [enable_step_cache(x.pipeline, CACHES["tea"](None)) for x in (outer, inner)]
+    outer.pipeline.maybe_free_model_hooks = inner  # It runs at the end of the outer call.
+    outer()
+    assert [cache.skipped_steps() for cache in caches] == [SKIPPED["tea"]] * 2
+
+
 def test_a_forward_hook_that_calls_the_transformer_stays_out_of_the_request():
     host, inner = img2img(), []
     request = {"image": torch.ones(1, 3, 32, 32), "latents": noise(1, 4, 8), "strength": 1.0}

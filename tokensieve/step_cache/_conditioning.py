@@ -61,7 +61,8 @@ class _Seen:
         now, before = self._value, earlier._value
         if self._form != earlier._form or _version(before) != earlier._versions[1]:
             return True
-        is_view = (now.data_ptr(), now.stride()) == (before.data_ptr(), before.stride())
+        is_plain = type(now) is type(before) is Tensor  # A DTensor has no address of its own.
+        is_view = is_plain and len({(x.data_ptr(), x.stride()) for x in (now, before)}) == 1
         is_same = is_view or self._tensor() is earlier._tensor() is not None
         if is_same and self._versions == earlier._versions and not self._is_copy:
             return False

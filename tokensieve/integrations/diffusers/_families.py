@@ -235,9 +235,9 @@ def conditioning_of(
     kept = {k: x for k, x in inputs.items() if k != family.timestep and not _NOISY.search(k)}
     has_ip_adapter = any("ip_adapter" in str(path) for path, _ in leaves(kept))
     if has_ip_adapter or getattr(model, "peft_config", None):  # The walk takes milliseconds.
-        settings = ([vars(x).get(name) for name in _ADAPTER_SETTINGS] for x in model.modules())
+        settings = [vars(x).get(name) for x in model.modules() for name in _ADAPTER_SETTINGS]
         # diffusers scales a LoRA before each call and unscales it after, which may round.
-        values = (x for _, x in leaves([each for each in settings if any(each)]))
+        values = (x for _, x in leaves([each for each in settings if each is not None]))
         kept["adapters"] = [f"{x:.9g}" if isinstance(x, float) else x for x in values]
     return Conditioning(kept, [k for k in kept if "controlnet" in k or k in family.varying], syncs)
 

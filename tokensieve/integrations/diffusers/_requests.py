@@ -55,13 +55,13 @@ class _Loop:
         self.timesteps, self.counter = pipeline.scheduler.timesteps, _Counter(pipeline.scheduler)
         self.latents = Conditioning({})
         self._first_step = len(self.timesteps) - _pipelines.steps_that_run(pipeline)
-        self._requests: dict[StepCache, Request] = {}
+        self.requests: dict[StepCache, Request] = {}
         self._first_expert_steps: int | None = None
         weakref.finalize(self, self.counter.remove)
 
     def request(self, cache: StepCache, pipeline: Any, step: int) -> Request:
         scheduler = pipeline.scheduler
-        if cache not in self._requests and cache.preset:
+        if cache not in self.requests and cache.preset:
             _fit.check_shift(cache.preset, scheduler)
             if "switch_row" in cache.preset.rule:
                 self._first_expert_steps = _pipelines.first_expert_steps(pipeline)
@@ -71,8 +71,8 @@ class _Loop:
         heun = any("Heun" in kind.__name__ for kind in type(scheduler).__mro__)
         switch = switch and max(switch - first, 0)
         timeline = Timeline(len(self.timesteps) - first, first, switch, heun)
-        if (request := self._requests.get(cache)) is None:
-            request = self._requests[cache] = cache.open_request(timeline)
+        if (request := self.requests.get(cache)) is None:
+            request = self.requests[cache] = cache.open_request(timeline)
             weakref.finalize(self, request.branches.clear)
         if self.counter.adds_noise and not request.timeline.fresh_noise:
             warnings.warn(
@@ -92,8 +92,8 @@ def locate(
     step = None if told is None else _validate.integer("step_index", told, 0)
     first, *others = inputs.items()
     request, (callers, is_in_callback) = cache.own_request, _pipelines.running_pipelines()
-    if is_in_callback or any(_LOOP in outer for outer in callers[1:]):  # It is a preview.
-        return None
+    if is_in_callback or any(cache in x[_LOOP].requests for x in callers[1:] if _LOOP in x):
+        return None  # It is a preview.
     variables = callers[0] if callers else {}
     pipeline, is_told = variables.get("self"), step is not None or request.calls_per_step
     # An engine of the user's own may have a scheduler that it does not step.
