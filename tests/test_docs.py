@@ -162,6 +162,10 @@ EXAMPLES = {
         (dict, shapes(video=(1, 300, 64), audio=(1, 20, 32))),
         (dict, gives_the_table_on_its_page),
     ],
+    "streams.md": [
+        (dict, lambda names: "Berlin. Madrid. Tokyo." in "".join(names["replies"])),
+        (dict, lambda names: names["shares"][1] < 0.5 < names["shares"][0]),
+    ],
     "text-diffusion.md": [
         (dict, lambda names: names["MASK"] not in names["tokens"]),
         (a_masked_model, generates_with_and_without_a_shift),

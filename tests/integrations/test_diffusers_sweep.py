@@ -12,7 +12,7 @@ import torch
 from tests.helpers import assert_same, randn
 from tests.integrations.families import CACHES, STEPS, Host, wan_vae, watch
 from tokensieve.integrations.diffusers import enable_step_cache, sweep
-from tokensieve.integrations.diffusers._sweep_results import Run, Sweep
+from tokensieve.integrations.diffusers._sweep.results import Run, Sweep
 from tokensieve.perf.data import tiny_flux
 from tokensieve.step_cache import Calibrator, MagCache, Schedule, TeaCache
 

@@ -1,4 +1,8 @@
-"""This package puts step caches on diffusers' pipelines, and has a fused scheduler for text."""
+"""This package puts step caches on diffusers' pipelines, and has a fused scheduler for text.
+
+`_models` describes a transformer, `_calls` runs each of its calls through a cache, and `_sweep`
+compares caches. `_text_scheduler` stands apart from those.
+"""
 
 from typing import Any
 
@@ -8,11 +12,12 @@ from tokensieve.step_cache import Calibrator, FirstBlockCache, MagCache, Schedul
 from tokensieve.step_cache._presets import FEWEST_STEPS
 
 try:
-    from tokensieve.integrations.diffusers import _attachment, _fit
-    from tokensieve.integrations.diffusers._families import Family, family_of
-    from tokensieve.integrations.diffusers._pipelines import transformers_of
-    from tokensieve.integrations.diffusers._scheduler import FusedBlockRefinementScheduler
-    from tokensieve.integrations.diffusers._sweep import sweep
+    from tokensieve.integrations.diffusers._calls import attachment
+    from tokensieve.integrations.diffusers._calls.pipelines import transformers_of
+    from tokensieve.integrations.diffusers._models import fit
+    from tokensieve.integrations.diffusers._models.families import Family, family_of
+    from tokensieve.integrations.diffusers._sweep.run import sweep
+    from tokensieve.integrations.diffusers._text_scheduler import FusedBlockRefinementScheduler
 except ImportError as error:
     raise ImportError(
         f'this integration needs diffusers 0.43 or later: pip install ".[diffusers]" ({error})'
@@ -57,9 +62,9 @@ def enable_step_cache(
         )
     pipeline = None if isinstance(transformer, nn.Module) else transformer
     for model, each in families.items():
-        _fit.require_fit(model, each, cache, pipeline)
+        fit.require_fit(model, each, cache, pipeline)
     for model, each in families.items():
-        _attachment.attach(model, each, cache)
+        attachment.attach(model, each, cache)
     return cache
 
 
@@ -69,4 +74,4 @@ def disable_step_cache(transformer: Any) -> None:
     This affects every pipeline that shares the transformer. If there is no cache, it does nothing.
     """
     for model in transformers_of(transformer):
-        _attachment.detach(model)
+        attachment.detach(model)

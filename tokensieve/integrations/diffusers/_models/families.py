@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tokensieve import _validate
-from tokensieve.integrations.diffusers._pipelines import config_of
+from tokensieve.integrations.diffusers._calls.pipelines import config_of
 from tokensieve.step_cache._conditioning import Conditioning, leaves
 
 _NAMES = "blocks", "streams", "returns", "cached", "attention", "varying", "joined", "rows"

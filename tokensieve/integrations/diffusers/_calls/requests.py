@@ -10,8 +10,9 @@ from diffusers import DiffusionPipeline, ModularPipeline
 from diffusers.hooks.hooks import CacheContext
 
 from tokensieve import _validate
-from tokensieve.integrations.diffusers import _fit, _pipelines
-from tokensieve.integrations.diffusers._families import Family, conditioning_of, left_out
+from tokensieve.integrations.diffusers._calls import pipelines
+from tokensieve.integrations.diffusers._models import fit
+from tokensieve.integrations.diffusers._models.families import Family, conditioning_of, left_out
 from tokensieve.step_cache._base import StepCache
 from tokensieve.step_cache._conditioning import Conditioning
 from tokensieve.step_cache._host import BlockPass
@@ -29,7 +30,7 @@ class _Counter:
             earlier.remove()
         self._scheduler, self.count = scheduler, 0
         self._hidden = {"step": scheduler.step} if "step" in vars(scheduler) else {}
-        self.adds_noise = _pipelines.adds_noise(scheduler)
+        self.adds_noise = pipelines.adds_noise(scheduler)
         self.__wrapped__ = scheduler.step  # Some pipelines read its signature.
         vars(scheduler)["step"] = self
 
@@ -54,7 +55,7 @@ class _Loop:
     def __init__(self, pipeline: Any) -> None:
         self.timesteps, self.counter = pipeline.scheduler.timesteps, _Counter(pipeline.scheduler)
         self.latents = Conditioning({})
-        self._first_step = len(self.timesteps) - _pipelines.steps_that_run(pipeline)
+        self._first_step = len(self.timesteps) - pipelines.steps_that_run(pipeline)
         self.requests: dict[StepCache, Request] = {}
         self._first_expert_steps: int | None = None
         weakref.finalize(self, self.counter.remove)
@@ -62,9 +63,9 @@ class _Loop:
     def request(self, cache: StepCache, pipeline: Any, step: int) -> Request:
         scheduler = pipeline.scheduler
         if cache not in self.requests and cache.preset:
-            _fit.check_shift(cache.preset, scheduler)
+            fit.check_shift(cache.preset, scheduler)
             if "switch_row" in cache.preset.rule:
-                self._first_expert_steps = _pipelines.first_expert_steps(pipeline)
+                self._first_expert_steps = pipelines.first_expert_steps(pipeline)
         # A pipeline may start late without saying so. Its scheduler shows that after one step.
         index, switch = getattr(scheduler, "step_index", None), self._first_expert_steps
         first = self._first_step if index is None else max(index - step, 0)
@@ -91,7 +92,7 @@ def locate(
     told, omits = context.step_index, left_out(family, inputs)
     step = None if told is None else _validate.integer("step_index", told, 0)
     first, *others = inputs.items()
-    request, (callers, is_in_callback) = cache.own_request, _pipelines.running_pipelines()
+    request, (callers, is_in_callback) = cache.own_request, pipelines.running_pipelines()
     if is_in_callback or any(cache in x[_LOOP].requests for x in callers[1:] if _LOOP in x):
         return None  # It is a preview.
     variables = callers[0] if callers else {}

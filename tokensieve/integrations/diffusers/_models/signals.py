@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tokensieve.integrations.diffusers._families import Family
+from tokensieve.integrations.diffusers._models.families import Family
 
 Streams = dict[str, Any]
 """The streams by name. An absent one is None."""

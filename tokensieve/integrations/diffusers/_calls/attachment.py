@@ -12,10 +12,10 @@ import torch
 from diffusers.hooks.hooks import CacheContext, HookRegistry, ModelHook, StateManager
 from torch import Tensor, nn
 
-from tokensieve.integrations.diffusers._families import Family, parameters, running_blocks
-from tokensieve.integrations.diffusers._fit import refuse_conflicts
-from tokensieve.integrations.diffusers._forward import NO_FULL_GRAPH, Forward
-from tokensieve.integrations.diffusers._requests import locate
+from tokensieve.integrations.diffusers._calls.forward import NO_FULL_GRAPH, Forward
+from tokensieve.integrations.diffusers._calls.requests import locate
+from tokensieve.integrations.diffusers._models.families import Family, parameters, running_blocks
+from tokensieve.integrations.diffusers._models.fit import refuse_conflicts
 from tokensieve.step_cache._base import StepCache
 from tokensieve.step_cache._conditioning import leaves
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from tokensieve.integrations.diffusers import _families, _signals
-from tokensieve.integrations.diffusers._families import Family, blocks_of, parameters
-from tokensieve.integrations.diffusers._pipelines import config_of
-from tokensieve.integrations.diffusers._signals import Streams
+from tokensieve.integrations.diffusers._calls.pipelines import config_of
+from tokensieve.integrations.diffusers._models import families, signals
+from tokensieve.integrations.diffusers._models.families import Family, blocks_of, parameters
+from tokensieve.integrations.diffusers._models.signals import Streams
 from tokensieve.step_cache._base import StepCache
 from tokensieve.step_cache._host import BlockPass
 
@@ -41,7 +41,7 @@ class Forward:
         self._call, call.separately = call, family.separately
         if cache.signal_kind:
             call.references = family._references(inputs)
-        self._running = _families.running_blocks(model, family, inputs)
+        self._running = families.running_blocks(model, family, inputs)
         self._rows: list[Tensor] = [inputs[name] for name in family.rows if len(inputs[name])]
         self._lengths: list[int] = []
         """The number of tokens in each of the family's `joined` streams."""
@@ -116,10 +116,10 @@ class Forward:
             streams = self._returned(self._first_result)
         elif kind and family.attention:
             copies = dict(zip(streams, _copied(list(streams.values())), strict=True))
-            if _signals.can_stop_early(block, family):
-                signal = _signals.probe(block, family, run, copies)
+            if signals.can_stop_early(block, family):
+                signal = signals.probe(block, family, run, copies)
             else:
-                with _signals.tapped(block, family.attention) as signal:
+                with signals.tapped(block, family.attention) as signal:
                     self._first_result = run(block, streams)
                 streams = copies
             signal = self._by_rows(signal)

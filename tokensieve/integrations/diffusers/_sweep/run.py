@@ -16,9 +16,10 @@ import torch
 from diffusers.utils.logging import tqdm
 from torch import Tensor, nn
 
-from tokensieve.integrations.diffusers import _attachment, _fit, _pipelines
-from tokensieve.integrations.diffusers._families import Family, family_of
-from tokensieve.integrations.diffusers._sweep_results import Run, Sweep
+from tokensieve.integrations.diffusers._calls import attachment, pipelines
+from tokensieve.integrations.diffusers._models import fit
+from tokensieve.integrations.diffusers._models.families import Family, family_of
+from tokensieve.integrations.diffusers._sweep.results import Run, Sweep
 from tokensieve.step_cache import FirstBlockCache, MagCache, Schedule, TeaCache
 from tokensieve.step_cache._presets import FEWEST_STEPS
 
@@ -58,14 +59,14 @@ def sweep(
     named = _named(_good_caches() if caches is None else caches)
     with ExitStack() as stack:
         families = {}
-        for model in _pipelines.transformers_of(pipeline):
-            if earlier := _attachment.detach(model):
-                stack.callback(_attachment.attach, model, earlier.family, earlier.cache)
-            stack.callback(_attachment.detach, model)
+        for model in pipelines.transformers_of(pipeline):
+            if earlier := attachment.detach(model):
+                stack.callback(attachment.attach, model, earlier.family, earlier.cache)
+            stack.callback(attachment.detach, model)
             families[model] = family_of(model, earlier.family if earlier else None)
         for _, cache in named:
             for model, family in families.items():
-                _fit.require_fit(model, family, cache, pipeline)
+                fit.require_fit(model, family, cache, pipeline)
         bar = stack.enter_context(tqdm(total=1 + len(named), desc="sweep", unit="cache"))
         request = _Request(pipeline, families, call, stack)
         uncached, runs = request.measure("no cache", None), []
@@ -132,10 +133,10 @@ class _Request:
     def measure(self, name: str, cache: Cache | None, steps: int | None = None) -> Run:
         for model, family in self._families.items():
             if cache is None:
-                _attachment.detach(model)
+                attachment.detach(model)
             else:
-                attachment = _attachment.attach(model, family, cache)
-                self._cleanup.callback(attachment.rejoin_graph)
+                attached = attachment.attach(model, family, cache)
+                self._cleanup.callback(attached.rejoin_graph)
         if type(cache) not in self._warm:  # One-time costs, such as compiling, stay off the clock.
             self._warm.add(type(cache))
             few = math.ceil(WARM_UP_STEPS / (self._call.get("strength") or 1))
@@ -146,7 +147,7 @@ class _Request:
         outputs = _outputs(result)
         self._reference = self._reference or outputs
         psnr = {key: _psnr(outputs[key], exact) for key, exact in self._reference.items()}
-        computed = _pipelines.steps_that_run(self._pipeline) - (_skipped(cache) if cache else 0)
+        computed = pipelines.steps_that_run(self._pipeline) - (_skipped(cache) if cache else 0)
         return Run(name, cache, math.floor(computed + 0.5), seconds, psnr)
 
     def rival(self, steps: int) -> Run:
@@ -185,7 +186,7 @@ class _Request:
         scheduler = self._pipeline.scheduler
         in_schedule = math.ceil(len(scheduler.timesteps) / getattr(scheduler, "order", 1))
         asked = call.get("num_inference_steps") or in_schedule
-        self._asked_for[_pipelines.steps_that_run(self._pipeline)] = asked
+        self._asked_for[pipelines.steps_that_run(self._pipeline)] = asked
         return result, seconds
 
 

@@ -5,8 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from tokensieve.integrations.diffusers._families import FAMILIES, Family, blocks_of, built_in_class
-from tokensieve.integrations.diffusers._pipelines import config_of, shift_of
+from tokensieve.integrations.diffusers._calls.pipelines import config_of, shift_of
+from tokensieve.integrations.diffusers._models.families import (
+    FAMILIES,
+    Family,
+    blocks_of,
+    built_in_class,
+)
 from tokensieve.step_cache import TeaCache
 from tokensieve.step_cache._base import StepCache
 from tokensieve.step_cache._presets import Preset, known_checkpoint

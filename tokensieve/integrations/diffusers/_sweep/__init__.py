@@ -1,0 +1,1 @@
+"""Measure what step caches gain and cost. `run` makes the requests, and `results` shows them."""
