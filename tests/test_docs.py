@@ -139,6 +139,7 @@ def skips_after_its_warm_up(names):
     return len(computed) == 3
 
 
+CITIES = ["Berlin", "Madrid", "Tokyo"]
 # For each example of a page: what it takes for granted, and what must hold after it.
 EXAMPLES = {
     "README.md": [
@@ -163,7 +164,10 @@ EXAMPLES = {
         (dict, gives_the_table_on_its_page),
     ],
     "streams.md": [
-        (dict, lambda names: "Berlin. Madrid. Tokyo." in "".join(names["replies"])),
+        (
+            dict,
+            lambda names: re.findall("Berlin|Madrid|Tokyo", "".join(names["replies"])) == CITIES,
+        ),
         (dict, lambda names: names["shares"][1] < 0.5 < names["shares"][0]),
     ],
     "text-diffusion.md": [

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -176,3 +177,70 @@ def test_what_a_pruned_cache_cannot_serve_is_refused():
         first[NAME].crop(-5)
         with pytest.raises(ValueError, match="cut within its pruned prompt"):
             model(input_ids=words(1), **cache)
+
+
+@pytest.mark.parametrize("kind", vlms.kinds(["llava", "qwen2_vl", "smolvlm"]))
+def test_the_same_prompt_is_answered_again_but_never_for_another_picture(kind):
+    inputs = vlms.process(kind, "An image b")
+    other = vlms.process(kind, "An image b", media=lambda *x: np.roll(vlms.media(*x), 2, 1))
+    with enabled(kind) as model:
+        cache = {NAME: model.generate(**inputs, **THREE)[NAME]}
+        assert_generate_alike(generate(model, inputs, **cache), generate(model, inputs))
+        for turn in (other, followed_by(other, words(1))):
+            with pytest.raises(ValueError, match="has other pictures than the cache holds"):
+                generate(model, turn, **cache)
+        with pytest.raises(ValueError, match="go on from 0 cached tokens"):
+            generate(model, prune_inputs(model, inputs, **OPTIONS), **cache)
+
+
+@pytest.mark.parametrize("beams", [(2, 2), (3, 1), (1, 2)])
+def test_beams_in_one_turn_never_mix_the_conversations_of_the_next(beams):
+    inputs = vlms.process("llava", "An image here", "A image there")
+    with enabled("llava") as model:
+        first = model.generate(**inputs, **THREE, num_beams=beams[0])
+        turn = followed_by(inputs, torch.cat([first.sequences[:, -3:], words(2)], 1))
+        expected = generate(model, turn, num_beams=beams[1])
+        assert_generate_alike(
+            generate(model, turn, num_beams=beams[1], **{NAME: first[NAME]}), expected
+        )
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen2_vl"])
+def test_an_answer_to_text_may_be_tidied_before_a_turn_with_an_image(kind):
+    with enabled(kind) as model:
+        first, image = model.generate(words(1), **THREE), vlms.process(kind, "An image b")
+        said = torch.cat([words(1), first.sequences[:, -2:]], 1)
+        turn = image | {"input_ids": torch.cat([said, image["input_ids"]], 1)}
+        for name in image.keys() & {"attention_mask", "mm_token_type_ids"}:
+            turn[name] = pad(image[name], (said.shape[1], 0), value=int(name == "attention_mask"))
+        assert_generate_alike(generate(model, turn, **{NAME: first[NAME]}), generate(model, turn))
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen2_vl"])
+@torch.no_grad()
+def test_direct_calls_with_copies_of_the_inputs_are_right_or_refused(kind):
+    model, inputs = vlms.load(kind)[0], vlms.process(kind, MIXED)
+    pruned = prune_inputs(model, inputs, **OPTIONS)
+    expected = model.generate(**pruned, **THREE)
+    if "inputs_embeds" in pruned:
+        del pruned["input_ids"]
+    copies = {name: x.clone() if torch.is_tensor(x) else x for name, x in pruned.items()}
+    cache = {NAME: model(**copies)[NAME]}
+    logits = model(input_ids=expected.sequences[:, -3:-2], **cache).logits[:, -1]
+    torch.testing.assert_close(logits, expected.logits[1], rtol=0, atol=TOLERANCE)
+    with pytest.raises(ValueError, match="only generate can add images or videos"):
+        model(**inputs, **cache)
+    with pytest.raises(ValueError, match="go on from 0 cached tokens"):
+        model(**pruned, **cache)
+
+
+def test_assisted_decoding_is_right_or_refused():
+    model, inputs = vlms.load("llava")[0], vlms.process("llava", "abab image abab")
+    pruned, options = prune_inputs(model, inputs, **OPTIONS), {"max_new_tokens": 6}
+    with (
+        pytest.raises(ValueError, match="assisted")
+        if "inputs_embeds" in pruned
+        else contextlib.nullcontext()
+    ):
+        found = model.generate(**pruned, **options, prompt_lookup_num_tokens=3)
+        assert torch.equal(found, model.generate(**pruned, **options))

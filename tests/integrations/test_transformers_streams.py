@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.helpers import without_collection
 from tests.integrations import tower_oracle, vlms
 from tests.integrations.oracle import TOLERANCE, assert_generate_alike, generate, plain
 from tests.integrations.test_transformers_cache import NAME, OPTIONS, enabled
@@ -185,6 +187,37 @@ def test_it_never_serves_what_would_now_be_computed_otherwise(change):
         assert_close(
             encoded(model, inputs, patch_cache=cache, **EXACT)[1], encoded(model, inputs)[1]
         )
+
+
+def test_a_plain_call_leaves_it_alone_and_a_copy_is_a_stream_of_its_own():
+    model, cache = vlms.load.__wrapped__("llava")[0], PatchCache()
+    first, second = (showing("llava", "An image", screen(x)) for x in (0, 1))
+    prune_inputs(model, first, patch_cache=cache)
+    model(**first)
+    assert prune_inputs(model, second, patch_cache=copy.deepcopy(cache)).computed > 0
+    assert prune_inputs(model, first, patch_cache=cache).computed == 0
+
+
+def test_reset_and_del_free_the_memory_at_once():
+    model, cache = vlms.load.__wrapped__("qwen2_vl")[0], PatchCache()
+    inputs = showing("qwen2_vl", "An image", screen(0))
+    prune_inputs(model, inputs, patch_cache=cache)  # transformers sets itself up in a first call.
+    with without_collection():
+        prune_inputs(model, showing("qwen2_vl", "An image", screen(1)), patch_cache=cache)
+        held = [weakref.ref(x) for (tile,) in cache._tiles.values() for x in tile.tensors()]
+        weights = [weakref.ref(x) for x in model.parameters()]
+        cache.reset()
+        assert held
+        assert all(x() is None for x in held)
+        del model
+        assert all(x() is None for x in weights)
+
+
+def test_the_first_turns_relevance_is_not_applied_to_a_later_picture():
+    model, inputs = vlms.load("llava")[0], showing("llava", "An image b", screen(0))
+    pruned = prune_inputs(model, inputs, method="cdpruner", keep=4, relevance=[torch.rand(16)])
+    with pytest.raises(ValueError, match="relevance describes the first turn's media"):
+        pruned.extend(model, model.generate(**pruned, max_new_tokens=1), inputs)
 
 
 def test_misuse_gets_a_clear_error():

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+_HOOKS_FLAG = "_output_capturing_hooks_installed"  # transformers sets it, and it changes no result.
+
 
 def unwrapped(name: str, model: object) -> Any:
     """Return the module itself, or the one inside it if it is a wrapper from `torch.compile`."""
@@ -24,7 +26,7 @@ def plain_values(model: nn.Module) -> Hashable:
             return tuple(map(plain, value))
         return repr(value) if isinstance(value, int | float | str) else None
 
-    return tuple(plain(vars(module)) for module in model.modules())
+    return tuple(plain(vars(module) | {_HOOKS_FLAG: None}) for module in model.modules())
 
 
 class StandIn:

@@ -12,6 +12,7 @@ from tokensieve.integrations.transformers._encoder import run as encoder_run
 from tokensieve.integrations.transformers._encoder.patch_cache import PatchCache
 from tokensieve.integrations.transformers._encoder.skipping import Skipping
 from tokensieve.integrations.transformers._families import registry
+from tokensieve.integrations.transformers._generation.record import checksums
 from tokensieve.integrations.transformers._methods import own
 from tokensieve.integrations.transformers._methods.base import Method, within_budget
 from tokensieve.integrations.transformers._methods.budget import Budget
@@ -52,6 +53,7 @@ class Settings:
     use_cache: bool | None
     unwarned: set[str]
     """The options in `_WHY_IDLE` that the caller named, and that have not yet been idle."""
+    has_relevance: bool
 
     @classmethod
     def checked(
@@ -101,7 +103,9 @@ class Settings:
             skipping = skipping._replace(reuse_tolerance=tolerance)
         named = {name for name in _WHY_IDLE if name == method or shared.get(name) is not None}
         compact = shared["positions"] == "compact"
-        return cls(choose, skipping, compact, questions, use_cache, named).with_cache(patch_cache)
+        has_relevance = method == "cdpruner" and options.get("relevance") is not None
+        settings = cls(choose, skipping, compact, questions, use_cache, named, has_relevance)
+        return settings.with_cache(patch_cache)
 
     def require_fit(self, model: Any) -> None:
         """Refuse a model that cannot be pruned with these settings."""
@@ -135,6 +139,14 @@ class Settings:
         reuse = _DEFAULT_REUSE if self.skipping.reuse is None else self.skipping.reuse
         return replace(self, skipping=self.skipping._replace(reuse=reuse, patch_cache=patch_cache))
 
+    def for_a_later_turn(self) -> "Settings":
+        if self.has_relevance:
+            raise ValueError(
+                "relevance describes the first turn's media, so a later turn cannot have its own. "
+                "Prune the whole conversation instead"
+            )
+        return self
+
     def run(self, model: Any, inputs: Mapping[str, Any]) -> PrunedInputs:
         """Prune a user's request, and say once if an option can skip nothing in it."""
         prompts = self.encode(model, inputs)
@@ -143,6 +155,7 @@ class Settings:
                 self.unwarned.discard(name)
                 warnings.warn(f"{name} skipped nothing: {_WHY_IDLE[name]}", stacklevel=4)
         pruned = self.prune(prompts)
+        pruned._pixels = (checksums(inputs),)
         # A later turn is pruned in the same way. It gets a patch cache only from its caller.
         pruned._settings = replace(self, skipping=self.skipping._replace(patch_cache=None))
         return pruned

@@ -69,7 +69,8 @@ class Blocks:
         attention.config = copy.copy(attention.config)
         attention.config._attn_implementation = _IMPLEMENTATION
         vars(attention)[_HANDLER] = partial(self._attend, number)
-        block.forward = partial(self._run, number, block.forward)
+        # The block's own method would make a cycle, and keep the weights alive after `del model`.
+        block.forward = partial(self._run, number, copy.copy(block).forward)
 
     def _run(
         self, number: int, forward: Callable[..., Tensor], rows: Tensor, *others: Any, **named: Any

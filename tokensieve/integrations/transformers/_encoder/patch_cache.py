@@ -1,5 +1,6 @@
 """Carry the vision encoder's state from one call to the next, for one stream of pictures."""
 
+import copy
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
@@ -60,6 +61,13 @@ class PatchCache:
         """Forget everything and free the memory. It may then serve another stream or model."""
         with self._alone():
             self._tower, self._tiles, self._pictures = None, {}, []
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "PatchCache":
+        """A copy goes on from the same pictures, as a stream of its own."""
+        with self._alone():
+            twin = PatchCache()
+            vars(twin).update(copy.deepcopy(vars(self), memo | {id(self._lock): twin._lock}))
+            return twin
 
     @contextmanager
     def _serving(self, tower: nn.Module, options: Hashable) -> Iterator[None]:

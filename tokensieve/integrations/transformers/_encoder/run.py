@@ -13,10 +13,9 @@ from tokensieve.integrations.transformers._families import registry
 from tokensieve.integrations.transformers._families.base import PromptFormat
 from tokensieve.integrations.transformers._families.layout import MediaLayout
 from tokensieve.integrations.transformers._families.parts import core_of
-from tokensieve.integrations.transformers._generation.pruned_cache import CACHES
+from tokensieve.integrations.transformers._generation.pruned_cache import CACHES, FEATURES
 from tokensieve.integrations.transformers._methods.item import Item
 from tokensieve.integrations.transformers._result.assembly import Encoded, EncoderRun, Prompts
-from tokensieve.integrations.transformers._result.pruned_inputs import FEATURES
 from tokensieve.integrations.transformers._transfers import on_host, to_device, to_host
 
 # These describe the prompt as it stands, and we cannot rewrite them.

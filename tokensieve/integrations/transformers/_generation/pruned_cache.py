@@ -5,122 +5,17 @@ number of the caller's ids that it has read. Both are wrong once tokens are prun
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tokensieve.integrations.transformers import _checks
+from tokensieve.integrations.transformers._generation.record import Record
+
 CACHES = ("cache", "past_key_values")  # The second is the older name.
-PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
-_ATTRIBUTE = "_tokensieve_record"
-
-
-class Record(NamedTuple):
-    """A pruned prompt. Whatever a cache holds beyond it is text, of which nothing was pruned."""
-
-    ids: Tensor
-    """The caller's `[B, L]` ids."""
-    kept: Tensor
-    """A `[B, L]` mask of those that the model read."""
-    tokens: Mapping[str, Tensor]
-    """The model's inputs that have an entry for each token. The last position gives the next."""
-    answer: Tensor | None = None
-    """The ids that `generate` added, if they are known to be those in the cache."""
-
-    @classmethod
-    def of(cls, ids: Tensor, kept: Tensor, inputs: Mapping[str, Any]) -> "Record":
-        """Take the tokens from a model's inputs, which may lack the mask, or the ids."""
-        tokens = {name: inputs[name] for name in PER_TOKEN if inputs.get(name) is not None}
-        shape = len(ids), (positions := tokens["position_ids"]).shape[-1]
-        for name in {"input_ids", "attention_mask"} - tokens.keys():
-            tokens[name] = positions.new_ones(shape)
-        return cls(ids, kept, tokens)
-
-    @property
-    def length(self) -> int:
-        """The number of the cache's entries that the prompt takes."""
-        return self.tokens["input_ids"].shape[1]
-
-    @classmethod
-    def of_text(cls, ids: Tensor, attended: Tensor) -> "Record":
-        """Describe `[B, n]` ids of text, whose mask is false for padding, for `joined`."""
-        tokens = ids, attended, attended.cumsum(1) - 1, torch.zeros_like(ids)
-        return cls(ids, attended, dict(zip(PER_TOKEN, tokens, strict=True)))
-
-    def followed_by(self, ids: Tensor, attended: Tensor) -> "Record":
-        return self.joined(Record.of_text(ids, attended))
-
-    def joined(self, later: "Record") -> "Record":
-        """Add a later part of the conversation, whose positions start at 0."""
-        positions = self.tokens["position_ids"]
-        more = {**later.tokens}
-        more["position_ids"] = positions[..., -1:] + 1 + more["position_ids"].to(positions)
-        tokens = {name: _joined(x, more[name]) for name, x in self.tokens.items()}
-        return Record(_joined(self.ids, later.ids), _joined(self.kept, later.kept), tokens)
-
-    def resumed(self, ids: Tensor, attended: Tensor, cache: Any) -> tuple["Record", int]:
-        """Return the record of all that the cache holds of `ids`, and where the rest of them start.
-
-        The ids must begin with the prompt, whole or pruned. If they then depart from the answer,
-        as they do when a chat template has tidied it, the cache is cut back to where they agree.
-        """
-        record = self._for_rows(len(ids))
-        prompts = record.ids, record.tokens["input_ids"]
-        start = next((x.shape[1] for x in prompts if ids[:, : x.shape[1]].equal(x.to(ids))), None)
-        if start is None or length_of(cache) < self.length:
-            raise ValueError(
-                "generate cannot go on from a cache of a pruned prompt unless input_ids hold that "
-                "prompt. Give it those ids, or the whole conversation and no cache"
-            )
-        if start == ids.shape[1]:  # To answer the same prompt again, the model rereads its end.
-            tokens = {name: x[..., :-1] for name, x in record.tokens.items()}
-            record, start = Record(record.ids[:, :-1], record.kept[:, :-1], tokens), start - 1
-        read, agreed = length_of(cache) - record.length, 0
-        if self.answer is not None and len(self.answer) == len(ids):
-            given = ids[:, start:-1][:, : min(read, self.answer.shape[1])]
-            agreed = int(
-                (given == self.answer[:, : given.shape[1]].to(ids)).all(0).cumprod(0).sum()
-            )
-        if agreed < read:
-            _cut(cache, read - agreed)
-        end = start + agreed
-        return record.followed_by(ids[:, start:end], attended[:, start:end]), end
-
-    def for_step(
-        self, count: int, cache: Any, named: Mapping[str, Any], rows: int
-    ) -> dict[str, Any]:
-        """Return the positions and the mask of a forward pass over `count` new tokens."""
-        record, read = self._for_rows(rows), length_of(cache) - self.length
-        if read < 0:
-            raise ValueError("the cache was cut within its pruned prompt, so pass position_ids")
-        ids, unread = named.get("input_ids"), record.ids[:, length_of(cache) :]
-        if ids is not None and 0 < record.ids.shape[1] - self.length < count:
-            again = ids[:, : unread.shape[1]]
-            if unread.numel() and again.equal(unread.to(ids)):
-                raise ValueError(
-                    "input_ids must be only the new tokens, and these repeat a part of the pruned "
-                    "prompt. Its cache is shorter than the processor's ids, so do not cut by it"
-                )
-        own, mask = record.tokens["attention_mask"], named.get("attention_mask")
-        later = own.new_ones(rows, read + count)
-        if is_plain := isinstance(mask, Tensor) and mask.ndim == 2:
-            # The mask may cover the whole prompt or the pruned one.
-            later = mask[:, -(read + count) :].to(own)
-        steps = later.cumsum(1)[:, read:]
-        found = {"position_ids": record.tokens["position_ids"][..., -1:] + steps}
-        return found | ({"attention_mask": _joined(own, later)} if is_plain or mask is None else {})
-
-    def _for_rows(self, rows: int) -> "Record":
-        """Repeat each prompt, as `generate` does for beams and for several samples."""
-        times, rest = divmod(rows, len(self.ids))
-        if rest:
-            raise ValueError(
-                f"the cache is of {len(self.ids)} pruned prompts, so it cannot serve {rows} rows"
-            )
-        ids, kept = (x.repeat_interleave(times, 0) for x in (self.ids, self.kept))
-        return Record(
-            ids, kept, {k: x.repeat_interleave(times, -2) for k, x in self.tokens.items()}
-        )
+FEATURES = "mm_encoder_outputs"
+_RECORD, _TEXT = "_tokensieve_record", "_tokensieve_text"
 
 
 def cache_in(named: Mapping[str, Any]) -> Any:
@@ -135,11 +30,11 @@ def length_of(cache: Any) -> int:
 def attach(owner: Any, record: Record | None) -> None:
     """Give a record to a cache, or to the `position_ids` with which a pruned prompt travels."""
     if owner is not None:
-        setattr(owner, _ATTRIBUTE, record)
+        setattr(owner, _RECORD, record)
 
 
 def attached_to(owner: Any) -> Record | None:
-    return getattr(owner, _ATTRIBUTE, None)
+    return getattr(owner, _RECORD, None)
 
 
 def held_by(cache: Any) -> Record | None:
@@ -147,6 +42,71 @@ def held_by(cache: Any) -> Record | None:
     if attached_to(cache) is not None and not length_of(cache):
         attach(cache, None)
     return attached_to(cache)
+
+
+def require_start(record: Record, cache: Any) -> None:
+    """Refuse inputs from `prune_inputs` or `extend` beside a cache that they were not made for."""
+    if length_of(cache) != record.cached:
+        raise ValueError(
+            f"these pruned inputs go on from {record.cached:,} cached tokens, and the cache has "
+            f"{length_of(cache):,}. For a later turn, use extend, or the processor's own ids"
+        )
+
+
+def resume(
+    model: Any, cache: Any, record: Record, ids: Tensor, attended: Tensor
+) -> tuple[Record, int]:
+    """Return the record of all that the cache holds of `ids`, and where the rest of them start.
+
+    The ids must begin with the prompt, whole or pruned. If they then depart from the answer, as
+    they do when a chat template has tidied it, this counts only as far as they agree.
+    """
+    answer, record = record.answer, record.for_rows(len(ids))
+    prompts, read = (record.ids, record.tokens["input_ids"]), length_of(cache) - record.length
+    start = next((x.shape[1] for x in prompts if ids[:, : x.shape[1]].equal(x.to(ids))), None)
+    is_repeat = start == ids.shape[1]  # To answer again, the model rereads the prompt's last token.
+    if start is None or read < -is_repeat or (is_repeat and _checks.media_in(model, ids[:, -1:])):
+        raise ValueError(
+            "generate cannot go on from a cache of a pruned prompt unless input_ids hold that "
+            "prompt, and end in text. Give it those ids, or the whole conversation and no cache"
+        )
+    end = start + min(_agreed(ids[:, start:-1], answer), max(read, 0))
+    return record.followed_by(ids[:, start:end], attended[:, start:end]), end
+
+
+def note_text(cache: Any, sequences: Tensor) -> None:
+    """Let a cache remember the ids of a turn with no media, in case a later turn has some."""
+    if cache is not None:
+        setattr(cache, _TEXT, sequences.clone())
+
+
+def text_held(cache: Any, ids: Tensor) -> int:
+    """Return how many of `ids` a cache with no record holds. An unknown one is trusted."""
+    if (known := getattr(cache, _TEXT, None)) is not None and length_of(cache) <= known.shape[1]:
+        return min(_agreed(ids[:, :-1], known), length_of(cache))
+    return length_of(cache)
+
+
+def _agreed(ids: Tensor, known: Tensor | None) -> int:
+    """Count the leading ids that are the known ones, in every row."""
+    if known is None or len(known) != len(ids):
+        return 0
+    width = min(ids.shape[1], known.shape[1])
+    return int((ids[:, :width] == known[:, :width].to(ids)).all(0).cumprod(0).sum())
+
+
+def cut(cache: Any, length: int) -> None:
+    """Drop a cache's entries from `length` on, unless it has already overwritten earlier ones."""
+    if not (extra := length_of(cache) - length):
+        return
+    windows = (getattr(layer, "sliding_window", None) for layer in cache.layers)
+    has_slid = any(window and length_of(cache) >= window for window in windows)
+    if has_slid or cache.is_compileable or any(getattr(cache, "is_linear", ())):
+        raise ValueError(
+            "generate cannot go on from a cache of this kind unless input_ids hold all that it has "
+            "read, and something more. Give it the whole conversation and no cache"
+        )
+    cache.crop(-extra)
 
 
 def watch(core: nn.Module) -> None:
@@ -159,35 +119,63 @@ def watch(core: nn.Module) -> None:
 def _before_forward(
     core: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    if attached_to(cache := cache_in(named)) is None:
+    cache, positions = cache_in(named), named.get("position_ids")
+    if (record := attached_to(positions)) is not None:
+        require_start(record, cache)
+    if attached_to(cache) is None:
         return None
     ids = arguments[0] if arguments else named.get("input_ids")
     rows, count = (named["inputs_embeds"] if ids is None else ids).shape[:2]
-    has_positions = named.get("position_ids") is not None
     # Reading the length of a static cache is a sync, which a step of `generate` must not make.
-    if (has_positions and count == 1) or (record := held_by(cache)) is None or has_positions:
+    if positions is not None and count == 1:
         return None
-    return arguments, named | record.for_step(count, cache, named | {"input_ids": ids}, rows)
+    if (record := held_by(cache)) is None or positions is not None:
+        return None
+    if any(x.startswith(("pixel_values", FEATURES)) and y is not None for x, y in named.items()):
+        raise ValueError("only generate can add images or videos to the cache of a pruned prompt")
+    step = _step(record.for_rows(rows), length_of(cache), count, ids, named.get("attention_mask"))
+    return arguments, named | step
+
+
+def _step(record: Record, cached: int, count: int, ids: Tensor | None, mask: Any) -> dict[str, Any]:
+    """Return the positions and the mask of a forward pass over `count` new tokens."""
+    if (read := cached - record.length) < 0:
+        raise ValueError("the cache was cut within its pruned prompt, so pass position_ids")
+    unread, removed = record.ids[:, cached:], record.ids.shape[1] - record.length
+    if ids is not None and 0 < removed < count and 0 < unread.shape[1] == _agreed(ids, unread):
+        raise ValueError(
+            "input_ids must be only the new tokens, and these repeat a part of the pruned prompt. "
+            "Its cache is shorter than the processor's ids, so do not cut by it"
+        )
+    own, is_plain = record.tokens["attention_mask"], _is_plain(mask)
+    # The mask may cover the whole prompt or the pruned one.
+    later = mask[:, -(read + count) :].to(own) if is_plain else own.new_ones(len(own), read + count)
+    found = {"position_ids": record.tokens["position_ids"][..., -1:] + later.cumsum(1)[:, read:]}
+    return found | (
+        {"attention_mask": torch.cat([own, later], 1)} if is_plain or mask is None else {}
+    )
 
 
 def _after_forward(
     core: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any], output: Any
 ) -> None:
-    if (record := attached_to(named.get("position_ids"))) is not None:
-        attach(cache_in(output if isinstance(output, Mapping) else named), record)
+    cache = cache_in(output if isinstance(output, Mapping) else named)
+    if (positions := named.get("position_ids")) is None or cache is None:
+        return
+    if (record := attached_to(positions)) is not None:
+        attach(cache, record)
+    elif is_encoded(named) and named.get("mm_token_type_ids") is None:
+        # A copy of a pruned prompt's tensors has no record, but its positions give it away.
+        mask, length = named.get("attention_mask"), positions.shape[-1]
+        if (mask is None or _is_plain(mask)) and length_of(cache) == length:
+            counts, last = length if mask is None else mask.sum(1), positions[..., -1]
+            if (last + 1 != counts).any():
+                attach(cache, Record.unlabelled(named))
 
 
-def _cut(cache: Any, count: int) -> None:
-    """Drop a cache's last entries. A recurrent state or a static cache cannot go back."""
-    length = length_of(cache)
-    if not (cache.is_compileable or any(getattr(cache, "is_linear", ()))):
-        cache.crop(-count)
-    if length_of(cache) != length - count:
-        raise ValueError(
-            "generate cannot go on from a cache of this kind unless input_ids hold all that it has "
-            "read, and something more. Give it the whole conversation and no cache"
-        )
+def is_encoded(inputs: Mapping[str, Any]) -> bool:
+    return bool(inputs.get(FEATURES)) or inputs.get("inputs_embeds") is not None
 
 
-def _joined(first: Tensor, second: Tensor) -> Tensor:
-    return torch.cat([first, second.to(first)], -1)
+def _is_plain(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 2

@@ -16,11 +16,16 @@ from tokensieve.integrations.transformers._encoder import run as encoder_run
 from tokensieve.integrations.transformers._families import registry
 from tokensieve.integrations.transformers._families.parts import core_of, generator_of
 from tokensieve.integrations.transformers._generation import pruned_cache
-from tokensieve.integrations.transformers._generation.pruned_cache import CACHES, Record, length_of
+from tokensieve.integrations.transformers._generation.pruned_cache import (
+    CACHES,
+    FEATURES,
+    length_of,
+)
+from tokensieve.integrations.transformers._generation.record import Record
 from tokensieve.integrations.transformers._generation.whole_prompt import WholePrompt
 from tokensieve.integrations.transformers._options import Settings
 from tokensieve.integrations.transformers._result.assembly import counted
-from tokensieve.integrations.transformers._result.pruned_inputs import FEATURES, PrunedInputs
+from tokensieve.integrations.transformers._result.pruned_inputs import PrunedInputs
 
 _SETTINGS = "_tokensieve_settings"
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -77,7 +82,11 @@ def _generate(own: Callable[..., Any] | None, model: Any, /, *arguments: Any, **
     if (ids := call.given.pop("inputs", None)) is not None:
         call.given["input_ids"] = ids
     if (shown := call.given.get("input_ids")) is None or (record := call.rewrite()) is None:
-        return plain(*arguments, **named)
+        output = plain(*arguments, **named)
+        if call.settings is not None and (call.setting("num_beams") or 1) == 1:
+            cache = call.cache if isinstance(output, Tensor) else pruned_cache.cache_in(output)
+            pruned_cache.note_text(cache, getattr(output, "sequences", output))
+        return output
     return call.run(plain, shown, record)
 
 
@@ -110,13 +119,21 @@ class _Call:
         encoders = registry.family_of(self.model).encoders.values()
         has_pixels = any(given.get(names[0]) is not None for names in encoders)
         if (positions := given.get("position_ids")) is not None and not has_pixels:
-            return pruned_cache.attached_to(positions) or self._unlabelled()
+            if (record := pruned_cache.attached_to(positions)) is not None:
+                pruned_cache.require_start(record, self.cache)
+            elif pruned_cache.is_encoded(given) and not length_of(self.cache):
+                record = Record.unlabelled(given | {"attention_mask": self._attended()})
+            return record
         if held is not None:
-            return self._continued(*held.resumed(given["input_ids"], self._attended(), self.cache))
+            tokens = given["input_ids"], self._attended()
+            return self._continued(*pruned_cache.resume(self.model, self.cache, held, *tokens))
         if self.settings is None or not (has_pixels or given.get(FEATURES)):
             return None
-        if read := length_of(self.cache):
-            return self._continued(self._of_text(read), read)
+        if length_of(self.cache):
+            read = pruned_cache.text_held(self.cache, given["input_ids"])
+            if read:
+                return self._continued(self._of_text(read), read)
+            pruned_cache.cut(self.cache, 0)
         pruned = self._pruned(self.settings, {"attention_mask": self._attended()})
         self.given = self._for_generate() | dict(pruned)
         return pruned._record
@@ -131,8 +148,12 @@ class _Call:
         elif self.setting("use_cache") is False:
             self._keep_the_mask()
         times = max(self.setting("num_beams") or 1, self.setting("num_return_sequences") or 1)
-        if times > 1 and length_of(cache):  # `generate` repeats all its inputs but a cache.
-            cache.reorder_cache(torch.arange(len(shown) * times, device=shown.device) // times)
+        held, rows = pruned_cache.attached_to(cache), len(shown) * times
+        # `generate` repeats all its inputs but a cache, which may have an earlier turn's beams.
+        if length_of(cache) and (before := (held and held.rows) or len(shown)) != rows:
+            cache.reorder_cache(torch.arange(rows, device=shown.device) * before // rows)
+            pruned_cache.attach(cache, held and held._replace(rows=rows))
+        record = record._replace(rows=rows)
 
         if given.get(FEATURES) and (read := length_of(cache)):
             # `generate` shares the features out by counting placeholders, even those already read.
@@ -155,14 +176,6 @@ class _Call:
         pruned_cache.attach(pruned_cache.cache_in(output), record)
         output.sequences = sequences
         return output
-
-    def _unlabelled(self) -> Record | None:
-        """Copies of the tensors of a `PrunedInputs` no longer tell of the caller's own ids."""
-        given = self.given
-        is_encoded = given.get(FEATURES) or given.get("inputs_embeds") is not None
-        if not is_encoded or length_of(self.cache):
-            return None
-        return Record.of(given["input_ids"], self._attended(), given)
 
     def _of_text(self, read: int) -> Record:
         """Describe a cache that was filled without pruning, by the first turns of a chat."""
@@ -191,10 +204,12 @@ class _Call:
         else:
             _checks.one_conversation(len(held.ids))
             rest = encoder_run.with_latest_media(self.model, self._for_the_prompt() | rest)
-            pruned = self._pruned(self.settings or Settings.checked(), rest)
+            pruned = self._pruned((self.settings or Settings.checked()).for_a_later_turn(), rest)
             record, features = held.joined(pruned._record), pruned._features_after(held.length)
+        record.require_pixels(given)
         tokens, window = record.tokens, _checks.sliding_window(self.model)
         _checks.within_window(window, tokens["position_ids"], tokens["attention_mask"])
+        pruned_cache.cut(self.cache, min(held.length, record.length - 1))  # Now nothing is refused.
         self.given = self._for_generate() | dict(tokens) | features
         return record
 
@@ -218,11 +233,16 @@ class _Call:
         return _checks.ids_and_mask("inputs", self.given, *special)[1]
 
     def _require_servable(self) -> None:
-        """These two start again from the ids, and would lose the features and the positions."""
+        """These start again from the ids, and would lose the features and the positions."""
         if self.setting("cache_implementation") == "paged":
             raise ValueError("a pruned prompt cannot use cache_implementation='paged'")
         if self.setting("token_healing"):
             raise ValueError("a pruned prompt cannot use token_healing")
+        assists = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+        if self.given.get("inputs_embeds") is not None and any(
+            self.setting(x) is not None for x in assists
+        ):
+            raise ValueError("on this transformers, a pruned prompt cannot use assisted decoding")
 
     def _keep_the_mask(self) -> None:
         """Add one token of padding, if `generate` would otherwise discard a mask of all ones.

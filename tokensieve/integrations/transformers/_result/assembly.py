@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from tokensieve.integrations.transformers import _checks
 from tokensieve.integrations.transformers._encoder.feature_rows import Features
+from tokensieve.integrations.transformers._generation.pruned_cache import FEATURES
 from tokensieve.integrations.transformers._methods.item import Choice, Item
 from tokensieve.integrations.transformers._result.pruned_inputs import (
-    FEATURES,
     Medium,
     PrunedInputs,
 )

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tokensieve.integrations.transformers import _checks
 from tokensieve.integrations.transformers._encoder.feature_rows import Features
-from tokensieve.integrations.transformers._generation.pruned_cache import CACHES, Record, length_of
+from tokensieve.integrations.transformers._generation.pruned_cache import CACHES, length_of
+from tokensieve.integrations.transformers._generation.record import Record
 
 
 class Turn(NamedTuple):

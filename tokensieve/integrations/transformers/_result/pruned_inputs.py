@@ -13,13 +13,12 @@ from tokensieve.integrations.transformers._encoder.patch_cache import PatchCache
 from tokensieve.integrations.transformers._families.layout import MediaLayout
 from tokensieve.integrations.transformers._generation.pruned_cache import (
     CACHES,
-    Record,
+    FEATURES,
     attach,
     length_of,
 )
+from tokensieve.integrations.transformers._generation.record import Record
 from tokensieve.integrations.transformers._result import next_turn
-
-FEATURES = "mm_encoder_outputs"
 
 
 class Medium(NamedTuple):
@@ -40,6 +39,7 @@ class PrunedInputs(UserDict[str, Any]):
 
     _ids: Tensor
     """The caller's own `input_ids`."""
+    _pixels: tuple[Mapping[str, Tensor], ...] = ()
     _media: Sequence[Medium] = ()
     # A turn that holds a cache remembers its length, to notice when it has been used. It also holds
     # on to the features, for a later turn that cannot use a cache.
@@ -61,7 +61,8 @@ class PrunedInputs(UserDict[str, Any]):
     @property
     def _record(self) -> Record:
         """What the cache of these inputs must remember."""
-        return Record.of(self._ids, self.kept, self.data)
+        tokens, cached = Record.tokens_of(self.data), self._cache_length or 0
+        return Record(self._ids, self.kept, tokens, self._pixels, cached)
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
@@ -141,6 +142,7 @@ class PrunedInputs(UserDict[str, Any]):
             turn.record.kept,
             self._settings,
         )
+        result._pixels = turn.record.pixels
         earlier = self._all_features or self.data.get(FEATURES, {})
         unread = later.data.get(FEATURES, {})
         result._all_features = next_turn.joined_features(earlier, unread)
@@ -161,7 +163,9 @@ class PrunedInputs(UserDict[str, Any]):
             )
         if _checks.media_in(model, ids):
             _checks.one_conversation(len(ids))
-            later: PrunedInputs = self._settings.with_cache(patch_cache).run(model, new)
+            later: PrunedInputs = (
+                self._settings.for_a_later_turn().with_cache(patch_cache).run(model, new)
+            )
             return later
         later = PrunedInputs(Record.of_text(ids, attended).tokens)
         later._ids, later.kept = ids, attended
