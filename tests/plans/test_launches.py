@@ -68,7 +68,7 @@ def sampled_text_step(new, n):
 
 def attend(new, n):
     rows, tables = (new(5, 3, 16) for _ in range(3)), (new(x, dtype=LONG) for x in (7, 9, 4, 4))
-    return bound(patch_attention.attend, *rows, *tables, bias=new(9), scale=n(0.5))
+    return bound(patch_attention.attend, *rows, *tables, bias=new(9), scale=0.5 + n(0.5))
 
 
 def pairs(new):
