@@ -35,8 +35,7 @@ def attend(
     bias: Tensor | None,
     scale: float,
 ) -> Attention:
-    # PyTorch's kernel can turn a NaN or an infinity in the scores into a finite result.
-    if not (query.is_cpu and flash_attention_on_cpu() and _has_finite_scores(query, key, bias)):
+    if not (query.is_cpu and flash_attention_on_cpu()):
         tables = query_rows, key_rows, query_bounds, key_bounds
         return reference.attend(query, key, value, *tables, bias, scale)
     query_rows, key_rows = query_rows.clamp(0, len(query) - 1), key_rows.clamp(0, len(key) - 1)
@@ -112,13 +111,13 @@ class _Call:
     def batched(self, query_rows: Tensor, key_rows: Tensor, bias: Tensor | None) -> Attention:
         """Attend within G groups of one size, and return the results of their G·Q queries."""
         q, k, v = (
-            x.index_select(0, rows.flatten()).unflatten(0, rows.shape).contiguous()
+            _gathered(x, rows.flatten()).unflatten(0, rows.shape)
             for x, rows in ((self.query, query_rows), (self.key, key_rows), (self.value, key_rows))
         )
-        if not key_rows.numel():
-            return Attention(
-                *(x.flatten(0, 1) for x in reference.softmax_attention(q, k, v, None, self.scale))
-            )
+        # PyTorch's kernel can turn a NaN or an infinity in the scores into a finite result.
+        if not (key_rows.numel() and _has_finite_scores(q, k, bias)):
+            found = reference.softmax_attention(q, k, v, bias, self.scale)
+            return Attention(*(x.flatten(0, 1) for x in found))
         output, log_sum = flash_attention_on_cpu()(
             *(x.transpose(1, 2) for x in (q, k, v)),
             attn_mask=None if bias is None else bias.to(self.result[1].dtype)[:, None, None],
@@ -129,8 +128,24 @@ class _Call:
         return Attention(output.transpose(1, 2).flatten(0, 1), log_sum.mT.flatten(0, 1))
 
     def store(self, at: Tensor, found: Attention) -> None:
+        span = _as_slice(at.flatten())
         for whole, part in zip(self.result, found, strict=True):
-            whole.index_copy_(0, at.flatten(), part.to(whole.dtype))
+            if span is None:
+                whole.index_copy_(0, at.flatten(), part.to(whole.dtype))
+            else:
+                whole[span] = part
+
+
+def _gathered(x: Tensor, rows: Tensor) -> Tensor:
+    """Return those rows with their channels side by side, as a view if they are consecutive."""
+    span = _as_slice(rows) if x.stride(-1) == 1 else None
+    return x.index_select(0, rows).contiguous() if span is None else x[span]
+
+
+def _as_slice(rows: Tensor) -> slice | None:
+    if not len(rows) or (rows.diff() != 1).any():
+        return None
+    return slice(int(rows[0]), int(rows[-1]) + 1)
 
 
 def _has_finite_scores(query: Tensor, key: Tensor, bias: Tensor | None) -> bool:

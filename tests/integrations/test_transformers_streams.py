@@ -18,6 +18,7 @@ from tests.integrations.test_transformers_cache import NAME, OPTIONS, enabled
 from tests.integrations.test_transformers_encoder import EXACT, WITH_VIDEO
 from tokensieve.integrations.transformers import PatchCache, enable_pruning, prune_inputs
 from tokensieve.integrations.transformers._encoder import updates
+from tokensieve.reference.patch_attention import softmax_attention
 
 QUICK = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "llava", "llava_onevision", "gemma3"]
 every_family = pytest.mark.parametrize("kind", vlms.kinds(quick=QUICK))
@@ -127,10 +128,11 @@ def test_a_long_stream_is_updated_without_drift_and_its_memory_stops_growing(
     )
     update, options = updates.updated, {"reuse": 0.08, "reuse_tolerance": 0.7}
 
-    def checked(attend, before, now, memory, tolerance):
-        calls.append(found := update(attend, before, now, memory, tolerance))
-        exact = attend(now, now).output.float()
-        assert (found.output - exact).norm() <= 8 * torch.finfo(dtype).eps * exact.norm()
+    def checked(attend, memory, changed, new, tolerance):
+        calls.append(found := update(attend, memory, changed, new, tolerance))
+        rows = (memory.rows[name].float() for name in new)
+        exact = softmax_attention(*rows, None, attend.keywords["scale"]).output
+        assert (found[0].output - exact).norm() <= 8 * torch.finfo(dtype).eps * exact.norm()
         return found
 
     monkeypatch.setattr(updates, "updated", checked)

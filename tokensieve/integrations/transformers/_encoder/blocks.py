@@ -120,19 +120,21 @@ class Blocks:
             x: rows.to(value.dtype)
             for x, rows in zip(_PROJECTIONS, (query, key, value), strict=True)
         }
-        rows = (self._after_remembered(number, *pair) for pair in new.items())
-        attend = partial(
-            patch_attention.attend, *rows, scale=scale, backend=self.spreading.attention_backend
-        )
+        backend = self.spreading.attention_backend
+        attend = partial(patch_attention.attend, scale=scale, backend=backend)
+        candidates: list[Any]
         if self._can_update(number):
-            outputs = torch.cat([self._updated(number, x, attend) for x in self._changing])
-            outputs = outputs.to(value.dtype)
+            found = [self._updated(chain, x, new, attend) for chain, x in self._memories(number)]
+            parts, candidates = map(list, zip(*found, strict=True))
+            outputs = _after(parts[:-1], parts[-1]).to(value.dtype)
         else:
-            outputs = self._attended(number, attend, value.device)
+            rows = (self._after_remembered(number, *pair) for pair in new.items())
+            outputs = self._attended(number, partial(attend, *rows), value.device)
+            candidates = [slice(None)] * len(self._changing)
+            for pair in new.items():
+                self._remember(number, *pair)
 
-        is_computed = self._grown(number, outputs)
-        for pair in new.items():
-            self._remember(number, *pair)
+        is_computed = self._grown(number, outputs, candidates)
         self._remember_outputs(number, outputs, is_computed)
         if len(joined := (is_computed & ~table.is_computed).nonzero()[:, 0]):
             self._joined = joined, _take(outputs, table.entry[joined])
@@ -162,35 +164,39 @@ class Blocks:
             and len(table.patches) <= updates.MOST_CHANGED * covered
         )
 
-    def _updated(self, number: int, chain: Chain, attend: Callable[..., Any]) -> Tensor:
-        def in_one_group(queries: Tensor, keys: Tensor) -> Any:
-            return attend(queries, keys, *(torch.tensor([0, len(x)]) for x in (queries, keys)))
+    def _updated(
+        self, chain: Chain, memory: BlockMemory, new: dict[str, Tensor], attend: Callable[..., Any]
+    ) -> tuple[Tensor, Tensor]:
+        places, rows = self._renewed(chain)
+        new = {name: _take(x, rows) for name, x in new.items()}
+        tolerance = self.spreading.tolerance
+        memory.softmax, candidates = updates.updated(attend, memory, places, new, tolerance)
+        return memory.softmax.output, candidates
 
-        assert chain.memory is not None
-        assert chain.remembered is not None
-        rows = chain.remembered - self.table.dormant, self._rows_of(chain.changing[0])
-        memory = chain.memory.blocks[number]
-        memory.softmax = updates.updated(in_one_group, *rows, memory, self.spreading.tolerance)
-        return memory.softmax.output
+    def _grown(self, number: int, outputs: Tensor, candidates: Sequence[Tensor | slice]) -> Tensor:
+        """Return the mask of the patches that are computed from this block on. It syncs once.
 
-    def _grown(self, number: int, outputs: Tensor) -> Tensor:
-        """Return the mask of the patches that are computed from this block on. It syncs once."""
+        `candidates` has the places of each changing track at which a patch may join.
+        """
         is_computed, (tolerance, backend, _) = self.table.is_computed, self.spreading
-        chains, masks = [x for x in self._changing if not is_computed[x.changing].all()], []
-        for chain in chains:
-            entries, mask = self.table.entry[chain.changing].flatten(), is_computed[chain.changing]
-            is_in_a_row = entries[-1] - entries[0] + 1 == len(entries)
-            views = (
-                outputs[entries[0] : entries[-1] + 1] if is_in_a_row else _take(outputs, entries)
-            )
+        judged, masks = [], []
+        for chain, places in zip(self._changing, candidates, strict=True):
+            patches = chain.changing[:, places]
+            if (mask := is_computed[patches]).all():
+                continue
+            entries = self.table.entry[patches].flatten()
+            first, last = int(entries[0]), int(entries[-1])
+            is_in_a_row = last - first + 1 == len(entries)
+            views = outputs[first : last + 1] if is_in_a_row else _take(outputs, entries)
             if chain.memory and chain.remembered is not None:
-                views = _after([chain.memory.blocks[number].rows["held"]], views)
+                views = _after([chain.memory.blocks[number].rows["held"][places]], views)
                 mask = pad(mask, (0, 0, 1, 0), value=True)
             views, mask = views.view(*mask.shape, -1), to_device(mask, outputs.device)
             grown = patch_reuse.spread(views, mask, tolerance, backend=backend).mask
-            masks.append(grown[-len(chain.changing) :])
-        for chain, mask in zip(chains, to_host(masks), strict=True):
-            is_computed[chain.changing] = mask
+            judged.append(patches)
+            masks.append(grown[-len(patches) :])
+        for patches, mask in zip(judged, to_host(masks), strict=True):
+            is_computed[patches] = mask
         return is_computed
 
     def _rows_of(self, patches: Tensor) -> Tensor:
@@ -211,9 +217,14 @@ class Blocks:
     def _remember(self, number: int, name: str, rows: Tensor) -> None:
         """Note the new rows that stand for each track's last view. Joining changes no value."""
         for chain, memory in self._memories(number):
-            last = self.table.row[chain.changing[-1]] - self.table.first_new
-            places = (last >= 0).nonzero()[:, 0]
-            memory.write(name, to_device(places, rows.device), _take(rows, last[places]))
+            places, last = self._renewed(chain)
+            memory.write(name, to_device(places, rows.device), _take(rows, last))
+
+    def _renewed(self, chain: Chain) -> tuple[Tensor, Tensor]:
+        """Return the places of a track's last view that new rows stand for, and those rows."""
+        last = self.table.row[chain.changing[-1]] - self.table.first_new
+        places = (last >= 0).nonzero()[:, 0]
+        return places, last[places]
 
     def _remember_outputs(self, number: int, outputs: Tensor, is_computed: Tensor) -> None:
         for chain, memory in self._memories(number):

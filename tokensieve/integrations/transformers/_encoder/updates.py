@@ -5,7 +5,7 @@ its softmax, and the new ones are put in. That gives only an estimate, which ser
 patch may stay reused. Every other patch then attends to all the keys.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -19,19 +19,28 @@ _LEAST_ERROR_LIMIT = 1e-3
 
 
 def updated(
-    attend: Callable[[Tensor, Tensor], Attention],
-    before: Tensor,
-    now: Tensor,
+    attend: Callable[..., Attention],
     memory: BlockMemory,
+    changed: Tensor,
+    new: Mapping[str, Tensor],
     tolerance: float,
-) -> Softmax:
-    """Return a tile's attention, given the `[P]` rows that stood for its patches and that do now.
+) -> tuple[Softmax, Tensor]:
+    """Write the `new` queries, keys and values of the places `changed`, and return the attention.
 
-    `attend` takes the rows of some queries and of their keys.
+    It also returns the places whose attention is exact. No other can join the computed ones.
+    `attend` is `patch_attention.attend` with its options.
     """
+
+    def between(queries: Tensor, keys: Tensor) -> Attention:
+        bounds = (torch.tensor([0, len(x)]) for x in (queries, keys))
+        return attend(*(memory.rows[name] for name in new), queries, keys, *bounds)
+
     assert memory.softmax is not None
-    last, changed = memory.softmax, now != before
-    gone, came = attend(now, before[changed]), attend(now, now[changed])
+    last, places = memory.softmax, torch.arange(len(memory.softmax.output))
+    gone = between(places, changed)
+    for name, rows in new.items():
+        memory.write(name, changed, rows)
+    came = between(places, changed)
     less, more = ((x.log_sum_exp - last.log_sum_exp).exp_() for x in (gone, came))
     total = (1 - less + more).clamp_(min=0)
     output = last.output / total[..., None]
@@ -44,9 +53,9 @@ def updated(
     limit = max(_LEAST_ERROR_LIMIT, 4 * rounding)
     held = memory.rows["held"].flatten(1).to(output.dtype)
     may_join = has_moved(output.flatten(1), held, max(tolerance - 2 * limit, 0))
-    again = (changed | may_join | ~(error <= limit).all(1)).nonzero()[:, 0]
+    again = (may_join | ~(error <= limit).all(1)).index_fill_(0, changed, True).nonzero()[:, 0]
     found = Softmax(output, last.log_sum_exp + total.log(), error)
-    exact = Softmax.exact(*attend(now[again], now))
+    exact = Softmax.exact(*between(again, places))
     for name, values in vars(exact).items():
         getattr(found, name).index_copy_(0, again, values)
-    return found
+    return found, again
