@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(READY)
 	$(BIN)/tokensieve prune perf/data/bunny.mp4 --ask "What animal is this?" \
-		--reuse --backend triton --picture demo.png
+		--frames 4 --reuse --backend triton --picture demo.png
 
 test: $(READY)
 	$(PYTEST) -m "not long"

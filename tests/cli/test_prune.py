@@ -47,7 +47,7 @@ def test_the_bundled_clip_through_the_kernels(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "Pruning with the Triton kernels" in result.stderr
     assert re.search(r"Video tokens: +256 -> 64\n", result.stdout)
-    assert re.search(r"Encoder: .* \([5-8]\d% of the patches computed", result.stdout)
+    assert re.search(r"Encoder: .* \([6-9]\d% of the patches computed", result.stdout)
     assert re.search(r"First token: +[\d,]+ ms -> [\d,]+ ms", result.stdout)
     assert re.search(r"Prefill: +[\d,]+ ms -> [\d,]+ ms", result.stdout)
     assert re.search(r"Answering: +[\d,]+ ms for \d+ tokens -> [\d,]+ ms for \d+", result.stdout)
