@@ -166,6 +166,7 @@ def test_what_a_pruned_cache_cannot_serve_is_refused():
         for turn, message in [
             ({"input_ids": ids[:, -4:]}, "unless input_ids hold that prompt"),
             ({"input_ids": ids[:, :-7]}, "unless input_ids hold that prompt"),
+            ({"inputs_embeds": model.get_input_embeddings()(ids)}, "without input_ids"),
             (other, "unless input_ids hold that prompt"),
             ({"input_ids": with_an_image}, "one image token for each of the 0 from pixel_values"),
             ({"input_ids": with_an_image.repeat(2, 1)}, "must be of one conversation, got 2"),

@@ -1,7 +1,7 @@
 """Stand in for a model's `generate`, to prune its inputs and to go on from pruned caches."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -81,10 +81,13 @@ def _generate(own: Callable[..., Any] | None, model: Any, /, *arguments: Any, **
         raise TypeError("generate takes a patch_cache only after enable_pruning")
     if (ids := call.given.pop("inputs", None)) is not None:
         call.given["input_ids"] = ids
-    if (shown := call.given.get("input_ids")) is None or (record := call.rewrite()) is None:
+    shown, has_positions = call.given.get("input_ids"), call.given.get("position_ids") is not None
+    if shown is None and not has_positions and pruned_cache.held_by(call.cache) is not None:
+        raise ValueError("generate cannot go on from a cache of a pruned prompt without input_ids")
+    if shown is None or (record := call.rewrite()) is None:
         output = plain(*arguments, **named)
         if call.settings is not None and (call.setting("num_beams") or 1) == 1:
-            cache = call.cache if isinstance(output, Tensor) else pruned_cache.cache_in(output)
+            cache = pruned_cache.cache_in(output if isinstance(output, Mapping) else call.given)
             pruned_cache.note_text(cache, getattr(output, "sequences", output))
         return output
     return call.run(plain, shown, record)
