@@ -302,6 +302,10 @@ def test_the_usual_chat_loop_encodes_each_picture_once(kind, only_new_pixels, op
             last,
         ]:
             chat.say(*turn)
+            if turn[1:] and kind == "gemma3" and transformers.__version__ < "5.27":
+                with pytest.raises(ValueError, match="misreads an image that follows a cache"):
+                    model.generate(**chat.whole(), **cache, **TWO)
+                return
             if options is EXACT:
                 with torch.no_grad():
                     expected = type(model).generate(model, **plain(model, chat.whole()), **TWO)

@@ -33,6 +33,8 @@ class PromptFormat:
     """The oldest version of transformers on which this family can be pruned."""
     takes_features_from: ClassVar[tuple[int, int]] = (5, 19)
     """The first version in which beam search keeps the order of `mm_encoder_outputs`."""
+    later_media_from: ClassVar[tuple[int, int]] = (5, 17)
+    """The first version that we know to read new media rightly after a cache."""
     position_axes: ClassVar[int] = 1
     tower_name: ClassVar[str] = "vision_tower"
     has_windows: ClassVar[bool] = False

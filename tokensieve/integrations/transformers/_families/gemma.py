@@ -13,6 +13,7 @@ from tokensieve.integrations.transformers._families.layout import MediaLayout
 class Gemma(PromptFormat):
     per_token = ("token_type_ids",)
     oldest = (5, 19)  # Its `generate` takes no `inputs_embeds`, so it must take our features.
+    later_media_from = (5, 27)  # In 5.19, an image's mask is not shifted by the cache's length.
     why_no_pixelprune = (
         "its encoder was trained only on whole pictures of one size, and PixelPrune is not tested "
         "with it"

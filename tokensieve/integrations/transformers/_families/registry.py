@@ -72,6 +72,10 @@ def takes_features(core: Any, family: type[PromptFormat]) -> bool:
     return _version() >= family.takes_features_from and "mm_encoder_outputs" in parameters
 
 
+def takes_later_media(model: Any) -> bool:
+    return _version() >= family_of(model).later_media_from
+
+
 def _version() -> tuple[int, ...]:
     import transformers
 

@@ -206,6 +206,11 @@ class _Call:
             record = held.followed_by(rest["input_ids"], rest["attention_mask"])
         else:
             _checks.one_conversation(len(held.ids))
+            if not registry.takes_later_media(self.model):
+                raise ValueError(
+                    "on this transformers, this model misreads an image that follows a cache. "
+                    "Upgrade transformers, or give generate the whole conversation and no cache"
+                )
             rest = encoder_run.with_latest_media(self.model, self._for_the_prompt() | rest)
             pruned = self._pruned((self.settings or Settings.checked()).for_a_later_turn(), rest)
             record, features = held.joined(pruned._record), pruned._features_after(held.length)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tokensieve.integrations.transformers import _checks
 from tokensieve.integrations.transformers._encoder.feature_rows import Features
+from tokensieve.integrations.transformers._families import registry
 from tokensieve.integrations.transformers._generation.pruned_cache import CACHES, length_of
 from tokensieve.integrations.transformers._generation.record import Record
 
@@ -29,7 +30,8 @@ def after(model: Any, prompt: Record, output: Any, new: Record, embeds: Sequence
 
     seen = ids.shape[1] + answer.shape[1] - 1  # The model has not read its own last token.
     has_gaps = not record.tokens["attention_mask"][:, ids.shape[1] :].all()
-    cache = _usable_cache(model, output, seen, has_gaps)
+    may_go_on = not new.pixels or registry.takes_later_media(model)
+    cache = _usable_cache(model, output, seen, has_gaps) if may_go_on else {}
     # Padding moves as far left as the cache lets it, so that each row ends in a token.
     attended = record.tokens["attention_mask"].bool().clone()
     attended[:, : seen if cache else 0] = False
