@@ -27,13 +27,14 @@ else:
 
 __all__ = ["Reuse", "select", "spread"]
 
+THRESHOLD = 0.08
 TOLERANCE = 0.4  # At 0.5, SmolVLM2 now and then still names a word that has vanished.
 
 
 @_ops.public()
 def select(
     patches: Tensor,
-    threshold: float = 0.08,
+    threshold: float = THRESHOLD,
     *,
     patch_size: int | None = None,
     backend: Backend = "auto",

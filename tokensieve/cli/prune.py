@@ -9,7 +9,7 @@ from tokensieve.cli import _common
 from tokensieve.integrations.transformers import _methods, draw_mask
 from tokensieve.integrations.transformers._options import Settings
 
-DEFAULT_Q, DEFAULT_REUSE = 0.75, 0.08
+DEFAULT_Q = 0.75
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 EXTRA_MODULES = ("av", "num2words", "PIL", "pillow_heif", "torchvision", "transformers")
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--reuse",
         type=float,
         nargs="?",
-        const=DEFAULT_REUSE,
+        const=patch_reuse.THRESHOLD,
         metavar="THRESHOLD",
         help="encode only the patches of a video that changed by more than this (%(const)s)",
     )

@@ -43,7 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add("-q", type=float, nargs="+", default=[0.75], help="fractions to prune (default: 0.75)")
-    add("--reuse", type=float, default=0.08, help="patch reuse's threshold (default: 0.08)")
+    add(
+        "--reuse",
+        type=float,
+        default=patch_reuse.THRESHOLD,
+        help="patch reuse's threshold (default: %(default)s)",
+    )
     add(
         "--reuse-tolerance",
         type=float,

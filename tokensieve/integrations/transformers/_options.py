@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
-from tokensieve import _pixels, _validate
+from tokensieve import _pixels, _validate, patch_reuse
 from tokensieve.integrations.transformers import _checks, _methods
 from tokensieve.integrations.transformers._encoder import run as encoder_run
 from tokensieve.integrations.transformers._encoder.patch_cache import PatchCache
@@ -32,8 +32,6 @@ _SHARED = {
     "backend": "auto",
 }
 
-
-_DEFAULT_REUSE = 0.08
 # Each of these options can skip something only in some requests.
 _WHY_IDLE = {
     "reuse": "it compares a picture with an earlier one of its size, and this request has none. "
@@ -136,7 +134,7 @@ class Settings:
             return self
         if not isinstance(patch_cache, PatchCache):
             raise TypeError(f"patch_cache must be a PatchCache, got {type(patch_cache).__name__}")
-        reuse = _DEFAULT_REUSE if self.skipping.reuse is None else self.skipping.reuse
+        reuse = patch_reuse.THRESHOLD if self.skipping.reuse is None else self.skipping.reuse
         return replace(self, skipping=self.skipping._replace(reuse=reuse, patch_cache=patch_cache))
 
     def for_a_later_turn(self) -> "Settings":
