@@ -141,7 +141,8 @@ class Ledger:
             if "error" in result and OURS in names:
                 errors = {"error": result["error"]}
             elif "error" in result:
-                lost = [name for name in bench.contender_names(workload, True) if name in names]
+                timed = bench.contender_names(units.load(algorithm, self.rehearsal), workload, True)
+                lost = [name for name in timed if name in names]
                 timings |= {name: {"error": result["error"].partition("\n")[0]} for name in lost}
             for name, modes in result.get("timings", {}).items():
                 timings[name] = timings.get(name, {}) | modes

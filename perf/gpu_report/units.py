@@ -105,7 +105,7 @@ def _units_of(stage: str, sweep: bool, algorithm: str, rehearsal: bool) -> list[
         Unit(stage, algorithm, workload.name)
         for workload in sorted(definition.with_sweep(), key=lambda each: -len(each.goals))
         if sweep == (workload.scale not in (0, 1))
-        and needed in bench.contender_names(workload, on_gpu=True)
+        and needed in bench.contender_names(definition, workload, on_gpu=True)
         and not (rehearsal and sweep and stage == "compile")
     ]
 
@@ -174,7 +174,7 @@ def _perform(unit: Unit, target: Target, rehearsal: bool) -> Json:
 
 def _time(definition: Suite, workload: Workload, meter: Meter, wanted: Sequence[str]) -> Json:
     result: Json = {"heading": bench.heading(definition, meter)}
-    names = [name for name in bench.contender_names(workload, on_gpu=True) if name in wanted]
+    names = [x for x in bench.contender_names(definition, workload, on_gpu=True) if x in wanted]
     result["timings"] = bench.measure(definition, workload, meter, names)
     return {**result, "restart": any("error" in modes for modes in result["timings"].values())}
 

@@ -45,7 +45,7 @@ def run(
             entries.append(entry(workload, meter.gpu))
             continue
         progress(f"{algorithm}: checking and timing {workload.name}")
-        names = [name for name in contender_names(workload, meter.on_gpu) if name not in without]
+        names = [x for x in contender_names(definition, workload, meter.on_gpu) if x not in without]
         try:
             bandwidth = meter.bandwidth  # First, as a rival's failure can spoil what follows.
             timings = measure(definition, workload, meter, names)
@@ -66,7 +66,7 @@ def run(
 
 def heading(definition: Suite, meter: Meter) -> Json:
     return {
-        "original": definition.original()[0],
+        "original": definition.original and definition.original()[0],
         "copy_bandwidth": round(meter.bandwidth),
         "host_op_us": meter.host_op_us,
     }
@@ -85,16 +85,18 @@ def entry(
         "scale": workload.scale,
         "input_bytes": workload.input_bytes,
         "floor_bytes": workload.floor_bytes,
+        "flops": workload.flops,
         "timings": timings,
         "goals": [goals.judge(vars(goal), timings, gpu) for goal in workload.goals],
     }
 
 
-def contender_names(workload: Workload, on_gpu: bool) -> list[str]:
-    """Return what to time. On a CPU, that is only our op and the original."""
-    if not (on_gpu and workload.captures):
-        return [OURS, ORIGINAL]
-    return [OURS, ORIGINAL, REFERENCE, *([] if workload.long_loop else [COMPILED])]
+def contender_names(definition: Suite, workload: Workload, on_gpu: bool) -> list[str]:
+    """Return what to time. On a CPU, that is only our op and the suite's rivals."""
+    names = [OURS, *definition.rival_names()]
+    if on_gpu and workload.captures:
+        names += [REFERENCE] if workload.long_loop else [REFERENCE, COMPILED]
+    return names
 
 
 def is_timed_eagerly(workload: Workload, name: str) -> bool:
@@ -102,7 +104,9 @@ def is_timed_eagerly(workload: Workload, name: str) -> bool:
 
 
 def contender(name: str, definition: Suite, meter: Meter) -> Call:
-    if name == ORIGINAL:
+    if name in definition.rivals:
+        return definition.rivals[name]
+    if name == ORIGINAL and definition.original:
         return definition.original()[1]
     if name == OURS:
         plain = meter.backend == "auto"
@@ -113,7 +117,7 @@ def contender(name: str, definition: Suite, meter: Meter) -> Call:
 def measure(definition: Suite, workload: Workload, meter: Meter, names: Sequence[str]) -> Json:
     """Check our result, and then return each contender's times, and its peak memory on a GPU.
 
-    The original's eager calls always take turns with ours, since goals compare the two.
+    The eager calls of the suite's rivals always take turns with ours, as goals compare them.
     """
     arguments = workload.make(meter.device)
     if OURS in names:
@@ -142,7 +146,7 @@ def measure(definition: Suite, workload: Workload, meter: Meter, names: Sequence
                     workload.reset(*arguments)
                 results[name]["peak_bytes"] = meter.peak_bytes(call, arguments)
     turns = {name: call for name, call in calls.items() if is_timed_eagerly(workload, name)}
-    if ORIGINAL in turns and OURS not in turns:
+    if OURS not in turns and set(turns) & set(definition.rival_names()):
         turns[OURS] = contender(OURS, definition, meter)
     for name, wall in (meter.eager(turns, inputs, workload.reset) if turns else {}).items():
         results.setdefault(name, {})["eager"] = wall

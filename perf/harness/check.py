@@ -26,11 +26,7 @@ def run(
 ) -> Iterator[Outcome]:
     """Yield an outcome for each of the suite's cases, or of `workloads`, even after a failure."""
     definition = suite.load(algorithm)
-
-    def case_of(workload: Workload) -> Case:
-        return Case(workload.name, lambda d, b: definition.verify(*workload.make(d), backend=b))
-
-    cases = map(case_of, workloads) if workloads else definition.cases
+    cases = map(definition.case_of, workloads) if workloads else definition.checks()
     return (run_case(algorithm, case, device) for case in cases)
 
 

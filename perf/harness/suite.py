@@ -2,8 +2,8 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -67,6 +67,8 @@ class Workload:
     """Whether a CUDA graph can capture our op here. If not, only eager calls are timed."""
     reset: Callable[..., None] | None = None
     """Given the arguments, it undoes what a call has changed. It runs off the clock."""
+    flops: int = 0
+    """The floating-point operations that any implementation has to do, where they matter."""
     scale: float = 0
     """Its size as a multiple of the production workload that the sweep scales."""
 
@@ -75,34 +77,69 @@ class Workload:
         return replace(self, make=lambda _: arguments)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Suite:
-    cases: Sequence[Case]
-    workloads: Sequence[Workload]
-    """The smallest is first, since without a GPU the interpreter counts the first one's bytes."""
+    """Everything that the commands need to know about an op. Only the first four are required."""
+
     op: Callable[..., Any]
+    """`op(*arguments, backend=...)` runs the kernels if `backend` is "triton". It has a default."""
+    reference: Callable[..., Any]
     verify: Callable[..., str]
     """`verify(*arguments, backend=...)` raises unless `op` is right on a workload."""
-    reference: Callable[..., Any]
-    original: Callable[[], tuple[str, Callable[..., Any]]]
+    workloads: Sequence[Workload]
+    """The smallest is first, since without a GPU the interpreter counts the first one's bytes."""
+    cases: Sequence[Case] = ()
+    """Without any, the workloads are the cases."""
+    rivals: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """Other functions to time on the same arguments, by name, both eagerly and in a CUDA graph."""
+    original: Callable[[], tuple[str, Callable[..., Any]]] | None = None
     """It returns a description of the eager PyTorch that users run today, and that function."""
-    scaled: Callable[[float], Workload]
-    """It returns the sweep's workload at a scale. At 1, that is one of `workloads`."""
-    shaped: Callable[[tuple[int, ...], torch.dtype], Sequence[Workload]]
+    original_syncs: bool = True
+    """Whether the original waits for the GPU, so that no CUDA graph can capture it."""
+    scaled: Callable[[float], Workload] | None = None
+    """It returns the sweep's workload at a scale. At 1, that is the headline among `workloads`."""
+    shaped: Callable[[tuple[int, ...], torch.dtype], Sequence[Workload]] | None = None
     """It returns workloads of a user's shape, which between them launch every tunable kernel."""
-    dimensions: str
-    """The names of that shape's dimensions, as an error message shows them."""
-    given: Callable[..., Sequence[Workload]]
+    dimensions: str = ""
+    """The names of that shape's dimensions, such as "ROWSxCHANNELS"."""
+    small_shape: tuple[int, ...] = ()
+    """A shape that the interpreter gets through in about a second."""
+    given: Callable[..., Sequence[Workload]] | None = None
     """Workloads on a user's own tensors, which are on the device. Its parameters are the names that
     `--input` and `--set` take: a lone tensor is the first, and the others have defaults. It checks
     only what it reads, since the op is then tried on meta tensors."""
-    small_shape: tuple[int, ...]
-    """A shape that the interpreter gets through in about a second."""
-    original_syncs: bool = True
-    """Whether the original waits for the GPU, so that no CUDA graph can capture it."""
+
+    def __post_init__(self) -> None:
+        if not self.workloads:
+            raise ValueError("a suite needs at least one workload")
+        for kind, members in (("workloads", self.workloads), ("cases", self.cases)):
+            names = [member.name for member in members]
+            if twice := sorted({name for name in names if names.count(name) > 1}):
+                raise ValueError(f"two {kind} have the name {twice[0]!r}")
+        if taken := {OURS, ORIGINAL, REFERENCE, COMPILED, FLOOR} & set(self.rivals):
+            raise ValueError(f"a rival cannot be called {min(taken)!r}, which is a name of ours")
+        if self.shaped and not self.dimensions:
+            raise ValueError('`shaped` needs `dimensions`, such as "ROWSxCHANNELS"')
+
+    def checks(self) -> Sequence[Case]:
+        """Return the cases. Of workloads that stand in for them, a CPU checks the first."""
+        first, *others = map(self.case_of, self.workloads)
+        return self.cases or [first, *(replace(case, slow=True) for case in others)]
+
+    def case_of(self, workload: Workload) -> Case:
+        return Case(workload.name, lambda d, b: self.verify(*workload.make(d), backend=b))
+
+    def rival_names(self) -> list[str]:
+        """Return the rivals that the suite brings. The harness adds two forms of the reference."""
+        return [*([ORIGINAL] if self.original else []), *self.rivals]
 
     def with_sweep(self) -> list[Workload]:
-        """Return the production workloads and the sweep's. A CPU times only the scales below 1."""
+        """Return the production workloads and the sweep's. A CPU times only the scales below 1.
+
+        The headline has the scale 1. In a suite with no sweep, it is the last workload.
+        """
+        if self.scaled is None:
+            return [*self.workloads[:-1], replace(self.workloads[-1], scale=1)]
         workloads = {workload.name: workload for workload in self.workloads}
         for scale in SCALES:
             scaled = replace(self.scaled(scale), goals=(), on_cpu=scale < 1)
@@ -116,13 +153,17 @@ class Suite:
         return next(workload for workload in self.with_sweep() if workload.name == name)
 
     def small(self, dtype: torch.dtype = torch.float32) -> Sequence[Workload]:
-        return self.shaped(self.small_shape, dtype)
+        """Return workloads for the interpreter. Without a small shape, that is the first one."""
+        if self.shaped and self.small_shape:
+            return self.shaped(self.small_shape, dtype)
+        return self.workloads[:1]
 
     def in_miniature(self) -> "Suite":
         """Return a suite for a rehearsal, with one small workload and a sweep of one other."""
         goals = next((workload.goals for workload in self.workloads if workload.goals), ())
-        first, other = self.small()[0], self.small(torch.float16)[0]
-        return replace(self, workloads=[replace(first, goals=goals)], scaled=lambda _: other)
+        first, other = replace(self.small()[0], goals=goals), self.small(torch.float16)[0]
+        scaled = None if first.name == other.name else lambda x: first if x == 1 else other
+        return replace(self, workloads=[first], scaled=scaled)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

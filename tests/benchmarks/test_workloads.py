@@ -18,7 +18,7 @@ RUNS = [
     for algorithm in suite.algorithms()
     for workload in suite.load(algorithm).with_sweep()
     if METER.on_gpu or workload.on_cpu
-    for name in bench.contender_names(workload, METER.on_gpu)
+    for name in bench.contender_names(suite.load(algorithm), workload, METER.on_gpu)
     if bench.is_timed_eagerly(workload, name)
 ]
 

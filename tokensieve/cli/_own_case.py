@@ -99,9 +99,11 @@ def workloads(
 
 def shaped(arguments: argparse.Namespace, algorithm: str) -> list[Workload]:
     definition, found = suite.load(algorithm), list[Workload]()
+    if definition.shaped is None:
+        raise CommandError(f"--shape needs a suite with `shaped`, and {algorithm} has none")
     for text in arguments.shape:
         sizes = re.split("[x×,]", text.lower())
-        if len(sizes) != len(definition.small_shape) or not all(
+        if len(sizes) != len(definition.dimensions.split("x")) or not all(
             size.strip().isdecimal() and int(size) > 0 for size in sizes
         ):
             raise CommandError(f"--shape for {algorithm} is {definition.dimensions}, got {text!r}")
@@ -120,6 +122,8 @@ def _given(
             dtype = torch.float32 if tensor.dtype == torch.float64 else None
         return tensor.detach().to(device, dtype)
 
+    if definition.given is None:
+        raise CommandError("--input needs a suite with `given`, and this one has none")
     settings: dict[str, Any] = {}
     for name, value in map(_setting, arguments.set or ()):
         if settings.setdefault(name, value) != value:

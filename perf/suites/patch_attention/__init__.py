@@ -169,6 +169,7 @@ def _workload(
         make=lambda device: _video(shape, dtype, every, device),
         input_bytes=read,
         floor_bytes=read + shape[0] * shape[1] * row_bytes,
+        flops=4 * math.prod(shape) * shape[1],  # Two matrix products in each group and head.
         goals=goals,
         on_cpu=on_cpu,
     )
