@@ -1,4 +1,4 @@
-"""The rule for a right answer, the user's file of questions, and the generated questions."""
+"""The user's file of questions, and the generated questions."""
 
 import json
 from collections import Counter
@@ -18,32 +18,6 @@ from tokensieve.evaluation.quality.questions import Question
 from tokensieve.perf.harness import results_file
 
 GOOD = '{"media": "a.jpg", "question": "Où?", "answer": "Zürich"}'
-
-
-@pytest.mark.parametrize(
-    ("answers", "wrong", "reply", "expected"),
-    [
-        (["VIOLIN"], [], "The word is 'Violin'.", True),
-        (["cat"], [], "A caterpillar.", False),
-        (["113"], [], "$113.", True),
-        (["113"], [], "1130", False),
-        (["3"], [], "3.5", False),
-        (["5"], [], "It is -5 degrees.", False),
-        (["5"], [], "Room B-5", True),
-        (["two", "2"], [], "There are 2.", True),
-        (["New York"], [], "new  york", True),
-        (["Zu\u0308rich"], [], "ZÜRICH", True),
-        (["猫"], [], "这是一只猫。", True),
-        (["काम"], [], "कीमा", False),
-        (["red"], ["blue"], "Blue, and then red.", False),
-        (["red"], ["blue"], "Red, and then blue.", True),
-        (["red"], ["red wine"], "Red wine.", False),
-        (["red"], [], "", False),
-        ([], [], "Anything.", None),
-    ],
-)
-def test_which_replies_are_right(answers, wrong, reply, expected):
-    assert Question(Path(), "?", tuple(answers), tuple(wrong)).is_right(reply) is expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,18 +1,15 @@
-"""Questions about media, the JSON Lines file that users write them in, and the rule for "right"."""
+"""Questions about media, and the JSON Lines file that users write them in."""
 
 import json
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-KEYS = ("media", "question", "answer", "wrong", "group", "kind", "id")
+from tokensieve.evaluation.quality import scoring
 
-# Chinese and Japanese put no spaces between words, so each of their characters counts as one.
-_UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"
-_NUMBER = r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*"
+KEYS = ("media", "question", "answer", "wrong", "group", "kind", "id")
 
 
 class Question(NamedTuple):
@@ -32,17 +29,8 @@ class Question(NamedTuple):
     """For a generated question, the function that writes `media`."""
 
     def is_right(self, reply: str) -> bool | None:
-        """Whether `reply` has an answer as whole words, in any case. None if none is known."""
-        if not self.answers:
-            return None
-        said = _words(reply)
-        # At one place the longer phrase wins, so that "New York" is not taken for "New".
-        found = [
-            (said.index(phrase), -len(phrase), text in self.answers)
-            for text in (*self.answers, *self.wrong)
-            if (phrase := _words(text)) in said
-        ]
-        return bool(found) and min(found)[2]
+        """Score `reply`, or return None if no answer is known."""
+        return scoring.is_right(reply, self.answers, self.wrong) if self.answers else None
 
 
 def read(path: Path) -> list[Question]:
@@ -65,19 +53,6 @@ def read(path: Path) -> list[Question]:
     return questions
 
 
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
-
-
-def _words(text: str) -> str:
-    """Return the words and numbers of `text`, with a space on both sides of each."""
-    text = _folded(text)
-    # Many scripts write their vowels as combining marks, which `\w` does not match.
-    marks = "".join(x for x in set(text) if unicodedata.category(x).startswith("M"))
-    word = rf"(?:[^\W\d_{_UNSPACED}]{marks and f'[{marks}]*'})+"
-    return f" {' '.join(re.findall(f'[{_UNSPACED}]|{_NUMBER}|{word}', text))} "
-
-
 def _parsed(row: str, line: int, folder: Path, labels: dict[str, str]) -> Question:
     try:  # Numbers stay as they were typed, so that an answer of 1.50 does not become 1.5.
         found = json.loads(row, object_pairs_hook=_distinct, parse_int=str, parse_float=str)
@@ -94,7 +69,7 @@ def _parsed(row: str, line: int, folder: Path, labels: dict[str, str]) -> Questi
     group, kind = (_label(key, found.get(key), labels) for key in ("group", "kind"))
     if wrong and not answers:
         raise ValueError('"wrong" needs an "answer"')
-    if both := [x for x in wrong if _words(x) in map(_words, answers)]:
+    if both := [x for x in wrong if scoring.words(x) in map(scoring.words, answers)]:
         raise ValueError(f'{both[0]!r} is in both "answer" and "wrong"')
     return Question(folder / media, text, answers, wrong, group, kind, line)
 
@@ -119,12 +94,12 @@ def _label(key: str, value: object, labels: dict[str, str]) -> str | None:
     if value is None:
         return None
     label = _text(key, value)
-    return labels.setdefault(" ".join(_folded(label).rstrip(".").split()), label)
+    return labels.setdefault(" ".join(scoring.folded(label).rstrip(".").split()), label)
 
 
 def _phrases(key: str, value: object) -> tuple[str, ...]:
     given = [] if value is None else value if isinstance(value, list) else [value]
     phrases = tuple(_text(key, phrase) for phrase in given)
-    if wordless := [phrase for phrase in phrases if not _words(phrase).strip()]:
+    if wordless := [phrase for phrase in phrases if not scoring.words(phrase).strip()]:
         raise ValueError(f'"{key}" must have a word or a number, got {wordless[0]!r}')
     return phrases
