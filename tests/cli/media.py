@@ -28,8 +28,6 @@ def write_video(
         stream.width, stream.height = size
         stream.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
         stream.codec_context.sample_aspect_ratio = Fraction(aspect)
-        if rotation or mirror:
-            stream.set_display_rotation(rotation, hflip=mirror)
         audio = sound and container.add_stream(sound, rate=44_100, layout="mono")
         packets = []
         for index, time in enumerate(range(frames) if isinstance(frames, int) else frames):
@@ -47,6 +45,12 @@ def write_video(
             silence.sample_rate, silence.pts = 44_100, 0
             packets += [*audio.encode(silence), *audio.encode()]
         container.mux(packets)
+    if rotation or mirror:  # PyAV 15, which lmms-eval needs, cannot write an MP4's display matrix.
+        cos, sin = (round(65536 * f(np.radians(rotation))) for f in (np.cos, np.sin))
+        content, flip = bytearray(path.read_bytes()), -1 if mirror else 1
+        matrix = flip * cos, -sin, 0, flip * sin, cos
+        struct.pack_into(">5i", content, content.index(b"tkhd") + 44, *matrix)
+        path.write_bytes(content)
     return path
 
 
@@ -119,12 +123,18 @@ def write_audio(path, cover=False):
     return path
 
 
-def remux(source, path, **options):
+def remux(source, path, start=0, **options):
+    """An MP4 keeps the packets from before the second `start`, behind an edit list."""
     with av.open(str(source)) as old, av.open(str(path), "w", options=options) as new:
         stream = new.add_stream_from_template(old.streams.video[0])
         for packet in old.demux(video=0):
             if packet.size:
-                packet.stream = stream
+                shift = round(start / packet.time_base)
+                packet.pts, packet.dts, packet.stream = (
+                    packet.pts - shift,
+                    packet.dts - shift,
+                    stream,
+                )
                 new.mux(packet)
     return path
 
@@ -153,6 +163,20 @@ def png(size, depth, colour_type, rows, key=None):
         for name, body in chunks.items()
         if body is not None
     )
+
+
+def grey_tiff(samples, bits, tags=()):
+    """One row of unsigned samples. `tags` adds or replaces tags, by their numbers."""
+    if bits == 16:
+        data = np.array(samples, "<u2").tobytes()
+    else:
+        data = np.packbits([int(bit) for x in samples for bit in f"{x:0{bits}b}"]).tobytes()
+    usual = {256: len(samples), 257: 1, 258: bits, 259: 1, 262: 1, 273: 8, 278: 1, 279: len(data)}
+    entries = [
+        struct.pack("<HHII", tag, 4, 1, x) for tag, x in sorted((usual | dict(tags)).items())
+    ]
+    start = b"II*\0" + struct.pack("<I", 8 + len(data))
+    return start + data + struct.pack("<H", len(entries)) + b"".join(entries) + bytes(4)
 
 
 def grey_ink_profile():

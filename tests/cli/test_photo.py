@@ -15,6 +15,7 @@ from tests.cli.media import (
     bars,
     encoded,
     grey_ink_profile,
+    grey_tiff,
     hdr_signal,
     png,
     quarters,
@@ -238,11 +239,43 @@ def test_a_video_named_as_a_photo_is_a_video(tmp_path, name, codec):
     assert len(_video.read(path, 4).frames) == 4
 
 
+@pytest.mark.parametrize("size", [(1, 1), (4500, 2100), (1, 9000)])
+def test_the_size_is_left_to_the_processor(read, size):
+    assert read(encoded(Image.new("L", size), "JPEG")).size == size
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "PNG", "JPEG"])
 @pytest.mark.parametrize(
-    ("size", "taken"), [((1, 1), (1, 1)), ((9000, 4500), (2048, 1024)), ((1, 9000), (1, 2048))]
+    ("dpi", "orientation", "size"),
+    [
+        ((204, 98), 1, (64, 100)),
+        ((98, 204), 1, (133, 48)),
+        ((204, 98), 6, (100, 64)),
+        ((300, 300), 1, (64, 48)),
+        ((300, 1), 1, (64, 48)),
+    ],
 )
-def test_only_what_the_model_would_shrink_is_shrunk(read, size, taken):
-    assert read(encoded(Image.new("L", size), "JPEG")).size == taken
+def test_a_fax_has_the_shape_of_its_page(read, kind, dpi, orientation, size):
+    assert read(encoded(quarters(), kind, dpi=dpi, exif=exif(orientation))).size == size
+
+
+@pytest.mark.parametrize(
+    ("bits", "tags", "samples"),
+    [
+        (12, {}, [0, 1606, 3212, 0]),
+        (16, {281: 4095}, [0, 1606, 3212, 0]),  # This tag is the largest value of a sample.
+        (16, {262: 0}, [65535, 39835, 14135, 65535]),  # This one says that zero is white.
+        (8, {262: 0}, [255, 155, 55, 255]),
+    ],
+)
+def test_a_scan_keeps_its_tones(read, bits, tags, samples):
+    assert pixels(read(grey_tiff(samples, bits, tags))) == [(x,) * 3 for x in (0, 100, 200, 0)]
+
+
+@pytest.mark.parametrize(("bits", "tags"), [(10, {}), (14, {}), (12, {262: 0})])
+def test_a_scan_that_pillow_cannot_read_is_refused_with_the_cause(read, bits, tags):
+    with pytest.raises(CommandError, match="has a bit depth that Pillow cannot read"):
+        read(grey_tiff([0, 1, 2, 3], bits, tags))
 
 
 def test_an_absurd_size_is_refused_before_decoding(read):

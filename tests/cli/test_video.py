@@ -79,9 +79,9 @@ def test_a_variable_frame_rate_is_spaced_by_time(tmp_path, name):
 
 def test_the_frame_limit_applies_to_the_frames_there_are(monkeypatch, tmp_path):
     monkeypatch.setattr(_video, "MOST_FRAMES", 3)
-    assert len(_video.read(write_video(tmp_path / "a.mp4", frames=3), 1000).frames) == 3
+    assert len(_video.preview(write_video(tmp_path / "a.mp4", frames=3), 1000).frames) == 3
     with pytest.raises(CommandError, match="at most 3 frames"):
-        _video.read(BUNNY, 4)
+        _video.preview(BUNNY, 4)
 
 
 @pytest.mark.parametrize(
@@ -165,10 +165,60 @@ def test_a_broken_frame_that_others_depend_on(tmp_path, b_frames, lost):
         np.testing.assert_allclose(times, np.linspace(0, 2.9, count), atol=0.4)
 
 
-def test_a_broken_frame_does_not_cost_a_pass_over_the_video(tmp_path, monkeypatch):
-    monkeypatch.delattr(_video, "_by_decoding_all")
-    path = break_frames(write_video(tmp_path / "a.mp4", frames=22, bf="0"), [7, 21])
-    assert _video.read(path, 4).times == pytest.approx([0, 0.6, 1.3, 2], abs=0.11)
+@pytest.fixture
+def decoded(monkeypatch):
+    """The numbers of the frames that the decoder has given."""
+    decode, seen = _video._decode, []
+    monkeypatch.setattr(_video, "_decode", lambda *a: (seen.append(x[0]) or x for x in decode(*a)))
+    return seen
+
+
+def test_a_broken_frame_does_not_cost_a_pass_over_the_video(tmp_path, decoded):
+    path = write_frames(tmp_path / "a.mp4", "libx264", "yuv420p", stripes(301), {"g": "1"})
+    clip = _video.read(break_frames(path, [100, 300]), 4)
+    assert clip.times == pytest.approx([0, 10, 20, 30], abs=0.11)
+    assert len(decoded) < 40
+
+
+def test_a_preview_has_the_times_and_decodes_one_frame(tmp_path, decoded):
+    path = write_video(tmp_path / "a.mp4", frames=22, rotation=90)
+    preview = _video.preview(path, 4)
+    assert decoded == [0]
+    clip = _video.read(path, 4)
+    assert preview == clip._replace(frames=[clip.frames[0]] * 4)
+
+
+@pytest.mark.parametrize(
+    ("span", "shown"),
+    [((3, 6), [3, 4, 5, 6]), ((3.5, 4.5), [3, 4]), ((0.3, 0.3), [0.3]), ((50, 60), [11])],
+)
+def test_a_span_has_the_frames_that_are_on_the_screen_during_it(tmp_path, span, shown):
+    times = [*range(12), *range(20, 120, 10)]
+    clip = _video.read(write_video(tmp_path / "a.mp4", times), 4, span)
+    assert clip.times == pytest.approx(shown) == [times[number] / 10 for number in numbers(clip)]
+
+
+def test_a_trimmed_clip_starts_where_a_player_starts(tmp_path, capsys):
+    whole = write_video(tmp_path / "whole.mp4", frames=30, g="30")
+    clip = _video.read(remux(whole, tmp_path / "cut.mp4", start=2), 4)
+    assert (numbers(clip), clip.seconds) == ([20, 23, 26, 29], pytest.approx(1))
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi", "a.h264"])
+@pytest.mark.parametrize("keyframes", ["open-gop=0", "open-gop=1", "intra-refresh=1"])
+def test_every_frame_is_the_one_of_its_time_however_it_was_encoded(tmp_path, name, keyframes):
+    options = {"x264-params": f"{keyframes}:keyint=8:scenecut=0:b-adapt=0:bframes=2:ref=1"}
+    path = write_video(tmp_path / name, frames=30, **options)
+    for count in (2, 3, 5, 7, 12, 30):
+        clip = _video.read(path, count)
+        assert numbers(clip) == [round(10 * time) for time in clip.times]
+        np.testing.assert_allclose(numbers(clip), np.linspace(0, 29, count), atol=0.51)
+
+
+def test_a_large_frame_keeps_its_size(tmp_path):
+    path = write_video(tmp_path / "a.mp4", frames=1, size=(4096, 16))
+    assert _video.read(path, 1).frames[0].size == (4096, 16)
 
 
 def test_nothing_but_broken_frames_gets_the_decoders_reason(tmp_path, capsys):
@@ -254,6 +304,12 @@ def test_audio_is_refused(tmp_path, cover):
         _video.read(write_audio(tmp_path / "a.flac", cover), 2)
 
 
+def stripes(count):
+    """Frame i has row i % 32 in white."""
+    rows = np.eye(32, dtype=np.uint8)[:, :, None, None].repeat(32, 2).repeat(3, 3) * 255
+    return (av.VideoFrame.from_ndarray(rows[index % 32], "rgb24") for index in range(count))
+
+
 def write_frames(path, codec, pixel_format, frames, options=None, **tags):
     with av.open(str(path), "w") as file:
         stream = file.add_stream(codec, 10, options, pix_fmt=pixel_format, width=32, height=32)
@@ -276,18 +332,12 @@ def write_frames(path, codec, pixel_format, frames, options=None, **tags):
         ("a.mp4", "libx264", "yuv420p", 1, 20),
     ],
 )
-def test_no_frame_is_decoded_twice(
-    tmp_path, monkeypatch, name, codec, pixel_format, keyframes, most
-):
-    rows = np.eye(32, dtype=np.uint8)[:, :, None, None].repeat(32, 2).repeat(3, 3) * 255
-    frames = (av.VideoFrame.from_ndarray(rows[index % 32], "rgb24") for index in range(96))
+def test_no_frame_is_decoded_twice(tmp_path, decoded, name, codec, pixel_format, keyframes, most):
     options = {"g": str(keyframes), "sc_threshold": "0"}
-    path = write_frames(tmp_path / name, codec, pixel_format, frames, options)
-    decode, seen = _video._decode, []
-    monkeypatch.setattr(_video, "_decode", lambda *a: (seen.append(1) or x for x in decode(*a)))
+    path = write_frames(tmp_path / name, codec, pixel_format, stripes(96), options)
     shown = [np.asarray(frame)[:, 0, 1].argmax() for frame in _video.read(path, 20).frames]
     assert shown == [index % 32 for index in range(0, 96, 5)]
-    assert len(seen) <= most
+    assert len(decoded) <= most
 
 
 def ink(index):

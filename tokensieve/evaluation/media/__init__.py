@@ -1,1 +1,1 @@
-"""The readers of the files that `prune` takes. They need the `prune` extra."""
+"""The readers of photos and videos, for `prune`, `quality` and lmms-eval."""

@@ -5,30 +5,31 @@ from contextlib import suppress
 
 import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc, VideoReformatter
-from PIL import Image, ImageCms
+from av.video.reformatter import VideoReformatter
+from PIL import ExifTags, Image, ImageCms
 from PIL.PngImagePlugin import PngImageFile
 
 from tokensieve._console import CommandError
 
-SRGB = ColorTrc.IEC61966_2_1
-HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG.
-WIDE_GAMUTS = (ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432)
-# The H.273 codes of the colour matrices that PyAV converts. Code 3 is reserved, so it says nothing.
-MATRICES, RESERVED_MATRIX = (0, 1, 2, 4, 5, 6, 7, 9), 3
+# These are the codes of H.273. PyAV 15, which lmms-eval needs, has no names for them.
+BT709, RESERVED, BT2020, SRGB = 1, 3, 9, 13
+HDR = (16, 18)  # PQ and HLG.
+WIDE_GAMUTS = (BT2020, 11, 12)  # The other two are P3.
+MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)  # PyAV converts only these.
 _REFORMATTER = VideoReformatter()  # Shared, as its colour table takes seconds to build.
 
 
 def frame_to_srgb(frame: av.VideoFrame) -> Image.Image:
     """What is transparent comes out white. This may correct the colour tags of `frame`."""
-    if frame.colorspace == RESERVED_MATRIX:
-        frame.colorspace = Colorspace.ITU709
+    if frame.colorspace == RESERVED:
+        frame.colorspace = BT709
     elif frame.colorspace not in MATRICES:
         raise CommandError(
             f"PyAV cannot convert colours whose matrix has the H.273 code {frame.colorspace}, "
             "as YCgCo and ICtCp do: convert the file to BT.709"
         )
-    image: Image.Image = (_narrowed(frame) if frame.color_trc in HDR else frame).to_image()
+    colours = _narrowed(frame) if getattr(frame, "color_trc", None) in HDR else frame
+    image: Image.Image = colours.to_image(src_color_range=colours.color_range)
     if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
         return _over_white(image, Image.fromarray(frame.to_ndarray(format="rgba")[..., 3]))
     return image
@@ -63,9 +64,13 @@ def _rescale_colour_key(image: Image.Image) -> None:
 
 def _grey_in_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns nearly all of a 16-bit photo white."""
-    samples = np.asarray(image)
+    samples, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    bits = min(tags.get(ExifTags.Base.BitsPerSample, [16])[0], 16)
+    (white, *_) = tags.get(ExifTags.Base.MaxSampleValue, [2**bits - 1])
     levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0)
-    levels *= 255 / max(1 if image.mode == "F" else 65535, levels.max())
+    levels *= 255 / max(1 if image.mode == "F" else white, levels.max(), 1)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
+        levels = 255 - levels.clip(0)
     grey = Image.fromarray(levels.clip(0, out=levels).round(out=levels).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(samples != image.info["transparency"]))
@@ -94,9 +99,9 @@ def _without_alpha(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 def _narrowed(frame: av.VideoFrame) -> av.VideoFrame:
     """PyAV converts the pixels too, though its docstring says that it only sets their tags."""
-    if frame.color_primaries not in list(ColorPrimaries):  # PyAV refuses a reserved code.
-        frame.color_primaries = ColorPrimaries.BT2020
-    curve = ColorTrc.BT709 if frame.color_trc in HDR else frame.color_trc
+    if frame.color_primaries not in (BT709, *WIDE_GAMUTS):  # PyAV refuses a reserved code.
+        frame.color_primaries = BT2020
+    curve = BT709 if frame.color_trc in HDR else frame.color_trc
     return _REFORMATTER.reformat(
-        frame, format="rgb24", dst_color_trc=curve, dst_color_primaries=ColorPrimaries.BT709
+        frame, format="rgb24", dst_color_trc=curve, dst_color_primaries=BT709
     )

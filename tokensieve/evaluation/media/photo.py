@@ -8,11 +8,10 @@ from pathlib import Path
 
 import av
 import pillow_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from tokensieve._console import CommandError
 from tokensieve.evaluation.media import _colour
-from tokensieve.evaluation.media.video import LONGEST_SIDE
 
 pillow_heif.register_heif_opener()
 
@@ -24,20 +23,9 @@ FORMATS = ("AVIF", "BMP", "GIF", "HEIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF
 ANIMATED = ("AVIF", "GIF", "PNG", "WEBP")
 STREAMS = (".heics", ".mjpeg", ".mjpg")  # Pillow would take these videos for their first picture.
 
-# By EXIF's orientation tag.
-ORIENTATIONS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
 
 def read(path: Path) -> Image.Image | None:
-    """Return it upright, in sRGB and no larger than the model takes, or None if it is no photo."""
+    """Return it upright, in sRGB and at its full size, or None if it is no photo."""
     if not os.path.isfile(path):
         raise CommandError(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}")
     if path.suffix.lower() in STREAMS:
@@ -46,7 +34,11 @@ def read(path: Path) -> Image.Image | None:
         with _quiet_decoders(), Image.open(path, formats=FORMATS) as image:
             moves = image.format in ANIMATED and getattr(image, "is_animated", False)
             return None if moves else _as_shown(image, path)
-    except UnidentifiedImageError:
+    except UnidentifiedImageError as error:
+        with path.open("rb") as file:
+            if file.read(4) in TiffImagePlugin.PREFIXES:
+                problem = "is damaged, or has a bit depth that Pillow cannot read: save it as PNG"
+                raise CommandError(f"{path}: this TIFF {problem}") from error
         return None
     except Image.DecompressionBombError as error:
         raise CommandError(f"{path}: too large: over {MOST_PIXELS:,} pixels") from error
@@ -83,17 +75,16 @@ def _as_shown(image: Image.Image, path: Path) -> Image.Image:
                 "color_primaries": codec.color_primaries,
                 "transfer_characteristics": codec.color_trc,
             }
-    image.draft(None, (LONGEST_SIDE, LONGEST_SIDE))  # A large JPEG decodes at a fraction.
+    across, down = map(float, image.info.get("dpi") or image.info.get("resolution") or (0, 0))
+    if image.format == "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4:
+        across, down = down, across  # Its decoder turns the image itself, and then drops the tag.
     shown = _colour.to_srgb(image)
-    shown.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    # After decoding, because the TIFF decoder turns the image itself and then drops the tag.
-    turn = _orientation(image)
-    return shown if turn is None else shown.transpose(turn)
-
-
-def _orientation(image: Image.Image) -> Image.Transpose | None:
-    """Not `ImageOps.exif_transpose`, which also rewrites the other tags and fails on bad ones."""
-    try:
-        return ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers show a photo with unreadable EXIF as it is stored.
-        return None
+    if 0 < max(across, down) < 5 * min(across, down):  # A fax's pixels are not square.
+        width, height = shown.width * max(down / across, 1), shown.height * max(across / down, 1)
+        shown = shown.resize((round(width), round(height)))
+    # Pillow fails on any bad tag, so it gets only this one. Viewers ignore EXIF that is unreadable.
+    shown.info = {}
+    with suppress(Exception):
+        shown.getexif()[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
+    ImageOps.exif_transpose(shown, in_place=True)
+    return shown

@@ -1,9 +1,11 @@
 """Read frames from a video file, evenly spaced in time, as a player would show them."""
 
+import itertools
+import math
 from bisect import bisect
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain, dropwhile, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,32 +14,20 @@ import numpy as np
 from av.container import InputContainer
 from av.format import Flags
 from av.stream import Disposition
-from PIL import Image, ImageSequence
+from PIL import Image, ImageOps, ImageSequence
 
 from tokensieve._console import CommandError, say
 from tokensieve.evaluation.media import _colour
 
-LONGEST_SIDE = 2048  # The model's processor goes no larger.
-MOST_FRAMES = 256  # Bounds the memory spent before the model can say how many it takes.
+MOST_FRAMES = 256  # Frames are held at their full size, and a model may take any number.
 
 # A longer gap between two frames, in seconds, is a jump of the clock and not a frame that is held.
 # The first limit is FFmpeg's own, for formats such as MPEG-TS whose clocks are known to jump.
 LONGEST_GAP_IN_A_STREAM, LONGEST_GAP = 10, 600
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency.
 
-# By the signs of the display matrix's upper-left 2×2 block.
-ORIENTATIONS = {
-    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
-    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
-    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
-    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
-    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
-    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
-    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
-}
-
-Broken = dict[int | None, str]
-"""The decoder's reason for each frame that it refused, by the frame's timestamp."""
+Span = tuple[float, float]
+WHOLE = (0, math.inf)
 
 
 class Clip(NamedTuple):
@@ -48,39 +38,72 @@ class Clip(NamedTuple):
     seconds: float
 
 
-class _Scan(NamedTuple):
-    """What the packets say before any of them is decoded."""
+class _Index(NamedTuple):
+    """What the packets say before any is decoded. Frames are numbered in the order of showing."""
 
-    stamps: list[int]
-    """The frames' timestamps in ascending order, or none if they cannot be trusted."""
-    keyframes: list[int]
-    held: float
-    """How many seconds the last frame is shown for."""
-    cut_at: float
-    """The second at which the data ends if that is too early, and otherwise 0."""
-    jumps: bool
+    times: list[float]
+    """When each frame starts, and then when the last one ends."""
+    numbers: list[int]
+    """The frame that each packet holds, or -1 if it is only there for others to refer to."""
+    keyframes: dict[int, int]
+    """For each frame at which decoding can start, the place of its packet."""
+    is_counted: bool
+    """Whether the order is unknown, so that frames must be counted as the decoder gives them."""
 
 
-def read(path: Path, count: int) -> Clip:
-    """Return `count` frames from the first to the last, or every frame of a shorter clip."""
-    broken: Broken = {}
+def read(path: Path, count: int, span: Span = WHOLE) -> Clip:
+    """Return `count` frames from the first to the last of `span`, or all if there are fewer."""
+    clip, warnings = _read(path, count, span, count)
+    for warning in warnings:
+        say(f"Warning: {warning}")
+    return clip
+
+
+def preview(path: Path, count: int) -> Clip:
+    """Return the times that `read` would, with the first frame in the place of every frame."""
+    clip, _ = _read(path, count, WHOLE, 1)
+    if len(clip.times) > MOST_FRAMES:
+        raise CommandError(f"at most {MOST_FRAMES} frames can be read: lower --frames")
+    return clip._replace(frames=clip.frames * len(clip.times))
+
+
+def _read(path: Path, count: int, span: Span, most: int) -> tuple[Clip, list[str]]:
+    """Choose `count` frames, and decode the first `most` of them."""
+    warnings: list[str] = []
     try:
         with _open(path) as (container, video):
-            if _needs_pillow(container):
-                return _by_pillow(path, count)
-            scan = _scan(container, video)
-        clip = _by_seeking(path, scan, count, broken) or _by_decoding_all(path, scan, count, broken)
+            # FFmpeg decodes no animated WebP, and leaves an AVIF's transparency in a second stream.
+            animations = sum(stream.frames > 1 for stream in container.streams.video)
+            is_avif = container.metadata.get("major_brand") == "avis"
+            if container.format.name == "webp_pipe" or (is_avif and animations > 1):
+                return _by_pillow(path, count, span, most), warnings
+            index = _scan(path, container, video, warnings)
+        whole, frames = set(range(len(index.times) - 1)), dict[int, Image.Image]()
+        errors, margin = list[str](), 0
+        while numbers := sorted(whole):
+            times = [time - index.times[numbers[0]] for time in index.times]
+            chosen = [numbers[x] for x in _spread([times[x] for x in numbers], count, span)]
+            if not (missing := set(chosen[:most]) - frames.keys()):
+                break
+            # Damage comes in stretches, so each further round tries more of the neighbours.
+            tried = whole & {near for x in missing for near in range(x - margin, x + margin + 1)}
+            whole, margin = whole - tried, 4 * margin + 4
+            with _open(path) as (container, video):
+                for number, frame in _decode(container, video, index, tried, errors):
+                    whole.add(number)
+                    if number in missing:
+                        frames[number] = _as_shown(frame, video)
+        else:
+            reason = min(errors, default="its video stream has no whole frame")
+            raise CommandError(f"{path}: no frame can be decoded ({reason})")
     except (av.FFmpegError, OSError) as error:
         problem = "truncated, damaged or not a video or photo"
         raise CommandError(f"{path}: {problem} ({error.strerror or error})") from error
-    if scan.cut_at:
-        say(f"Warning: {path} seems to be cut short: its data ends at {scan.cut_at:.1f} s")
-    if scan.jumps:
-        say(f"Warning: the clock of {path} jumps, so its frames are taken to be evenly spaced")
-    if broken:
-        say(f"Warning: {path} has broken frames, so neighbours stand in ({min(broken.values())})")
-    frames = [frame.resize(clip.frames[0].size) for frame in clip.frames]
-    return Clip(frames, clip.times, clip.seconds + scan.held)  # Both stop as the last frame starts.
+    if errors:
+        warnings.append(f"{path} has broken frames, so neighbours stand in ({min(errors)})")
+    size = frames[chosen[0]].size
+    shown = [frames.pop(number).resize(size) for number in chosen[:most]]
+    return Clip(shown, [times[x] for x in chosen], times[numbers[-1] + 1]), warnings
 
 
 @contextmanager
@@ -96,145 +119,110 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         yield file, video
 
 
-def _needs_pillow(container: InputContainer) -> bool:
-    """FFmpeg decodes no animated WebP, and leaves an AVIF's transparency in a second stream."""
-    animations = sum(stream.frames > 1 for stream in container.streams.video)
-    is_avif = container.metadata.get("major_brand") == "avis"
-    return container.format.name == "webp_pipe" or (is_avif and animations > 1)
-
-
-def _period(video: av.VideoStream) -> float:
-    return 1 / float(video.guessed_rate or video.average_rate or 25)
-
-
 def _packets(container: InputContainer, *streams: av.VideoStream) -> Iterator[Any]:
     with suppress(av.FFmpegError):  # A file that was cut can end in an error.
         yield from (packet for packet in container.demux(*streams) if packet.size)
 
 
-def _decode(video: av.VideoStream, packets: Iterator[Any], broken: Broken) -> Iterator[Any]:
-    decoder: Any = video
-    if video.codec_context.name in ALPHA_DECODERS and "alpha_mode" in map(
-        str.lower, video.metadata
-    ):
-        decoder = av.CodecContext.create(ALPHA_DECODERS[video.codec_context.name], "r")
-    for packet, following in pairwise(chain(packets, [None, None])):  # None drains the decoder.
-        if packet and packet.is_corrupt and not following:
-            continue  # Given half a frame, a decoder makes up the rest, or loses those before it.
-        try:
-            yield from decoder.decode(packet)
-        except av.FFmpegError as error:
-            broken[packet.pts if packet else None] = str(error.strerror)
-
-
-def _scan(container: InputContainer, video: av.VideoStream) -> _Scan:
-    frames, clock, reached, partial = [], [], 0.0, False
-    previous: dict[int, int] = {}
+def _scan(path: Path, container: InputContainer, video: Any, warnings: list[str]) -> _Index:
+    packets, clock, reached, partial, previous = [], [], 0.0, False, dict[int, int]()
     for packet in _packets(container):
         stream, partial = packet.stream.index, packet.is_corrupt
-        if stream == video.index and not packet.is_discard:
-            frames.append((packet.pts, packet.duration or 0, packet.is_keyframe))
+        if stream == video.index:
+            packets.append((packet.pts, packet.duration, packet.is_keyframe, packet.is_discard))
             clock += [] if packet.dts is None else [packet.dts * packet.time_base]
         if (start := packet.dts if packet.pts is None else packet.pts) is not None:
             end = start + (packet.duration or start - previous.get(stream, start))
             reached, previous[stream] = max(reached, float(end * packet.time_base)), start
+    period = 1 / float(video.guessed_rate or video.average_rate or 25)
     is_stream = Flags.ts_discont in Flags(container.format.flags)
-    longest = max(LONGEST_GAP_IN_A_STREAM if is_stream else LONGEST_GAP, 2 * _period(video))
-    jumps = any(not 0 <= later - earlier <= longest for earlier, later in pairwise(clock))
-    early = reached < (container.duration or 0) / av.time_base - max(0.25, 2 * _period(video))
-    cut_at = reached if partial or (early and not jumps and len(frames) != video.frames) else 0
+    longest = max(LONGEST_GAP_IN_A_STREAM if is_stream else LONGEST_GAP, 2 * period)
+    if jumps := any(
+        not 0 <= later - earlier <= longest for earlier, later in itertools.pairwise(clock)
+    ):
+        warnings.append(f"the clock of {path} jumps, so its frames are taken to be evenly spaced")
+    early = reached < (container.duration or 0) / av.time_base - max(0.25, 2 * period)
+    if partial or (early and not jumps and len(packets) != video.frames):
+        warnings.append(f"{path} seems to be cut short: its data ends at {reached:.1f} s")
     if partial and stream == video.index:
-        del frames[-1:]
-    if jumps or not frames or not video.time_base or any(frame[0] is None for frame in frames):
-        return _Scan([], [], _period(video), cut_at, jumps)
-    frames.sort()
-    last, held, _ = frames[-1]
-    if video.duration:  # MP4 can give a reordered frame the length of another.
-        held = min(held, (video.start_time or 0) + video.duration - last)
-    stamps, keyframes = [s for s, _, _ in frames], [s for s, _, is_key in frames if is_key]
-    return _Scan(
-        stamps, keyframes, max(float(held * video.time_base), _period(video)), cut_at, False
-    )
+        del packets[-1]  # Given half a frame, a decoder makes up the rest.
+
+    stamps = {place: stamp for place, (stamp, *_, hidden) in enumerate(packets) if not hidden}
+    places, times = [*stamps], [number * period for number in range(len(stamps) + 1)]
+    if is_timed := bool(stamps and not jumps and None not in stamps.values()):
+        places.sort(key=stamps.__getitem__)
+        last, held, *_ = packets[places[-1]]
+        if video.duration:  # MP4 can give a reordered frame the length of another.
+            held = min(held or 0, (video.start_time or 0) + video.duration - last)
+        times = [float((stamps[place] - stamps[places[0]]) * video.time_base) for place in places]
+        times.append(times[-1] + max(float((held or 0) * video.time_base), period))
+    numbers = {place: number for number, place in enumerate(places)}
+    # An AVI has no times of showing, and for H.264 FFmpeg makes them up in the order of the file.
+    is_made_up = container.format.name == "avi" and places == [*stamps]
+    is_counted = video.codec_context.has_b_frames and (is_made_up or not is_timed)
+    keyframes = {numbers[x]: x for x in places if packets[x][2] and not is_counted}
+    return _Index(times, [numbers.get(x, -1) for x in range(len(packets))], keyframes, is_counted)
 
 
-def _by_seeking(path: Path, scan: _Scan, count: int, broken: Broken) -> Clip | None:
-    """This is quick on a long video. It returns None if it cannot reach the exact frames."""
-    with _open(path) as (container, video), suppress(av.FFmpegError):
-        while video.time_base and (stamps := [s for s in scan.stamps if s not in broken]):
-            times = [float((stamp - stamps[0]) * video.time_base) for stamp in stamps]
-            wanted, frames, group = _spread(times, count), [], -1
-            for stamp in (stamps[index] for index in wanted):
-                # Unless a keyframe has come since the last wanted frame, decoding just goes on.
-                earlier, group = group, bisect(scan.keyframes, stamp)
-                if group != earlier:
-                    container.seek(stamp, stream=video)
-                    # Whole frames would pass for broken if decoding did not start at a keyframe.
-                    packets = dropwhile(lambda p: not p.is_keyframe, _packets(container, video))
-                    decoded = _decode(video, packets, broken)
-                frame = next((f for f in decoded if f.pts is None or f.pts >= stamp), None)
-                if stamp in broken:
-                    break  # Choose again from the others.
-                if frame is None or frame.pts != stamp:
-                    return None
-                frames.append(_as_shown(frame, video))
-            else:
-                return Clip(frames, [times[index] for index in wanted], times[-1])
-    return None
+def _decode(
+    container: InputContainer, video: Any, index: _Index, wanted: set[int], errors: list[str]
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Yield the frames from a keyframe to each wanted one. Other packets are not decoded."""
+    decoder, goals, counted = video.codec_context, deque(sorted(wanted)), itertools.count()
+    if decoder.name in ALPHA_DECODERS and "alpha_mode" in map(str.lower, video.metadata):
+        decoder = av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
+    keyframes, starts = [*index.keyframes], [0, *index.keyframes.values()]
+    packets = (packet for _, packet in zip(index.numbers, _packets(container, video), strict=False))
+    for place, packet in enumerate(itertools.chain(packets, [None])):  # None drains the decoder.
+        if not goals:
+            return
+        if place < starts[bisect(keyframes, goals[0])]:
+            decoder.flush_buffers()
+            continue
+        if packet:
+            packet.pts = index.numbers[place]  # The decoder hands this on to the frame.
+        try:
+            for frame in decoder.decode(packet):
+                number = next(counted) if index.is_counted else frame.pts
+                while goals and goals[0] <= number:
+                    goals.popleft()
+                if 0 <= number < len(index.times) - 1:
+                    yield number, frame
+        except av.FFmpegError as error:
+            errors.append(str(error.strerror))
 
 
-def _by_decoding_all(path: Path, scan: _Scan, count: int, broken: Broken) -> Clip:
-    with _open(path) as (container, video):
-        stamps = [frame.pts for frame in _decode(video, _packets(container, video), broken)]
-        if not stamps:
-            reason = min(broken.values(), default="its video stream has no whole frame")
-            raise CommandError(f"{path}: no frame can be decoded ({reason})")
-        if not scan.jumps and None not in stamps and all(a < b for a, b in pairwise(stamps)):
-            seconds = [float(stamp * video.time_base) for stamp in stamps]
-            times = [time - seconds[0] for time in seconds]
-        else:  # The timestamps are missing, are made up, or jump.
-            times = [index * _period(video) for index in range(len(stamps))]
-
-    wanted = _spread(times, count)
-    with _open(path) as (container, video):
-        decoded = enumerate(_decode(video, _packets(container, video), broken))
-        frames = [_as_shown(frame, video) for index, frame in decoded if index in wanted]
-    return Clip(frames, [times[index] for index in wanted], times[-1])
-
-
-def _by_pillow(path: Path, count: int) -> Clip:
+def _by_pillow(path: Path, count: int, span: Span, most: int) -> Clip:
     with Image.open(path) as image:
         times = [0.0]
         for frame in ImageSequence.Iterator(image):
             frame.load()
             times.append(times[-1] + (frame.info["duration"] or 100) / 1000)  # As browsers do.
-        wanted = _spread(times[:-1], count)
-        frames = [_colour.to_srgb(ImageSequence.Iterator(image)[index]) for index in wanted]
-    for frame in frames:
-        frame.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    return Clip(frames, [times[index] for index in wanted], times[-1])
+        chosen = _spread(times[:-1], count, span)
+        frames = [_colour.to_srgb(ImageSequence.Iterator(image)[x]) for x in chosen[:most]]
+    return Clip(frames, [times[number] for number in chosen], times[-1])
 
 
-def _spread(times: Sequence[float], count: int) -> list[int]:
+def _spread(times: Sequence[float], count: int, span: Span) -> list[int]:
     """Choose distinct frames, each as near to an evenly spaced time as its neighbours allow."""
-    count = min(count, len(times))
-    if count > MOST_FRAMES:
-        raise CommandError(f"at most {MOST_FRAMES} frames can be read: lower --frames")
-    nearest = np.interp(np.linspace(0, times[-1], count), times, np.arange(len(times))).round()
-    chosen = [-1]
-    for remaining, index in zip(range(count, 0, -1), nearest, strict=True):
-        chosen.append(min(max(int(index), chosen[-1] + 1), len(times) - remaining))
+    # These are the frames that are on the screen as the span starts and as it ends.
+    first, last = (max(bisect(times, time + 1e-6) - 1, 0) for time in (span[0], max(span)))
+    even = np.linspace(times[first], times[last], min(count, last - first + 1))
+    chosen = [first - 1]
+    for nearest in np.interp(even, times, np.arange(len(times))).round():
+        chosen.append(min(max(int(nearest), chosen[-1] + 1), last - len(even) + len(chosen)))
     return chosen[1:]
 
 
 def _as_shown(frame: av.VideoFrame, video: av.VideoStream) -> Image.Image:
     """Cameras store the sensor's pixels, with a shape and an orientation to show them in."""
+    if video.codec_context.color_trc in _colour.HDR and not hasattr(frame, "color_trc"):
+        raise CommandError(f"{video.container.name}: HDR needs PyAV 18: convert it to BT.709")
     image = _colour.frame_to_srgb(frame)
     width = max(1, round(image.width * (video.sample_aspect_ratio or 1)))
     image = image.resize((width, image.height))
-    image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix is None:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return image
-    a, b, _, c, d = np.sign(np.frombuffer(bytes(matrix), np.int32)[:5]).tolist()
-    return image.transpose(ORIENTATIONS[a, b, c, d]) if (a, b, c, d) in ORIENTATIONS else image
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    image = ImageOps.flip(image) if a * d < b * c else image
+    return image.rotate(math.degrees(math.atan2(-b, a)), expand=True)
