@@ -28,7 +28,9 @@ def imports(path):
         ("autotune/**/*.py", r"tokensieve\.(?!autotune|_files)"),
         ("kernels/**/*.py", r"tokensieve\.(?!autotune|kernels)"),
         ("tokensieve/testing/*.py", r"tokensieve\.(?!autotune|kernels|testing|_torch)"),
-        ("tokensieve/integrations/**/*.py", r"tokensieve\.(cli|evaluation|perf|testing)"),
+        ("tokensieve/integrations/**/*.py", r"tokensieve\.(cli|perf|testing)"),
+        ("tokensieve/integrations/*.py", r"tokensieve\.evaluation"),
+        ("tokensieve/integrations/[!l]*/**/*.py", r"tokensieve\.evaluation"),  # All but lmms_eval.
         ("perf/**/*.py", r"tokensieve\.(cli|evaluation)"),
         ("tokensieve/evaluation/**/*.py", r"tokensieve\.cli"),
     ],

@@ -1,19 +1,18 @@
 """Format everything that a run of `check` or `bench` has found as Markdown tables."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tabulate import tabulate
 
+from tokensieve._console import one_line
 from tokensieve.perf.harness import floors, goals, results_file
 from tokensieve.perf.harness.check import Outcome
 from tokensieve.perf.harness.compare import Change
 from tokensieve.perf.harness.suite import FLOOR
 
 UNKNOWN = "not measured"
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]+")
 
 Json = dict[str, Any]
 
@@ -69,8 +68,8 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     Control characters are replaced and `|` is escaped, so that a cell's text cannot break the table
     or send commands to a terminal.
     """
-    cells = [[_CONTROLS.sub(" ", str(cell)).replace("|", r"\|") for cell in row] for row in rows]
-    return tabulate(cells, headers, tablefmt="github", disable_numparse=True)
+    cells = [[one_line(str(cell)).replace("|", r"\|") for cell in row] for row in (headers, *rows)]
+    return tabulate(cells[1:], cells[0], tablefmt="github", disable_numparse=True)
 
 
 def machine_speed(result: Json) -> str:

@@ -1,5 +1,4 @@
 import argparse
-import copy
 import functools
 import re
 import sys
@@ -14,6 +13,7 @@ import transformers
 from PIL import ExifTags, Image
 
 from tests.cli.media import COLOURS, encoded, quarters, write_audio, write_video
+from tests.evaluation.models import save
 from tests.helpers import python
 from tests.integrations import vlms
 from tokensieve._console import CommandError
@@ -98,18 +98,7 @@ def test_evs_and_an_exact_budget(tiny, monkeypatch, capsys):
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """Return the folder of a tiny model of a family, with a chat template."""
-
-    def saved(kind):
-        folder = tmp_path_factory.mktemp(kind)
-        model, processor = copy.deepcopy(vlms.load(kind))
-        if kind != "smolvlm":
-            medium = "<|vision_start|><|{{ messages[0].content[0].type }}_pad|><|vision_end|>"
-            processor.chat_template = medium + "{{ messages[0].content[1].text }}"
-        for part in (model, processor):
-            part.save_pretrained(folder)
-        return str(folder)
-
-    return functools.cache(saved)
+    return functools.cache(lambda kind: save(kind, tmp_path_factory.mktemp(kind)))
 
 
 @pytest.mark.parametrize("kind", vlms.kinds(["smolvlm", "qwen2_5_vl"]))
@@ -180,8 +169,8 @@ def test_pruning_a_photo_equals_hiding_tokens_behind_the_attention_mask(vlm):
     photo = Image.open(ASTRONAUT).crop((0, 80, 512, 180))
     pruned = assert_pruning_equals_hiding(vlm, photo, "Is <row_1_col_5> here?", "cdpruner")
     assert (pruned.masks[0].shape, pruned._media[0].layout.tile_columns) == ((5, 64), 4)
-    with pytest.raises(CommandError, match=r"the model takes [\d,]+: shorten --ask$"):
-        comparison._inputs(vlm, photo, "Why? " * 9000, is_video=False)
+    with pytest.raises(CommandError, match=r"the model takes [\d,]+: shorten the question"):
+        vlm.require_askable(photo, "Why? " * 9000, 128)
 
 
 @pytest.mark.model
@@ -211,9 +200,9 @@ def test_pruning_a_video_equals_hiding_tokens_behind_the_attention_mask(vlm):
 def test_questions_that_the_model_cannot_take(vlm):
     clip = _video.read(BUNNY, 2)
     with pytest.raises(CommandError, match="must not contain <image>"):
-        comparison._inputs(vlm, clip, "What is <image>?", is_video=True)
+        vlm.require_askable(clip, "What is <image>?", 128)
     with pytest.raises(CommandError, match="lower --frames"):
-        comparison._inputs(vlm, clip, "Why? " * 9000, is_video=True)
+        vlm.require_askable(clip, "Why? " * 9000, 128)
 
 
 def test_the_defaults():
@@ -273,10 +262,24 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capfd, arguments, messag
 
 
 def test_a_missing_extra_gets_one_line(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "num2words", None)
+    for module in ("num2words", "PIL"):
+        monkeypatch.setitem(sys.modules, module, None)
     assert main(["prune", str(BUNNY), "--ask", "What?"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert 'needs num2words: run pip install ".[prune]"' in line
+    assert line.endswith("prune needs more packages: pip install num2words pillow")
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_a_lack_of_memory_gets_one_line(tiny, monkeypatch, capsys, allocate):
+    monkeypatch.setattr(VisionLanguageModel, "process", lambda *_: allocate(2**60))
+    assert main(["prune", str(BUNNY), "--ask", "What?", "--model", tiny("qwen2_vl")]) == 2
+    assert capsys.readouterr().err.splitlines()[-1].startswith("tokensieve: out of memory")
+
+
+def test_another_runtime_error_is_not_taken_for_a_lack_of_memory(tiny, monkeypatch):
+    monkeypatch.setattr(VisionLanguageModel, "process", lambda *_: torch.empty(-1))
+    with pytest.raises(RuntimeError, match="negative dimension"):
+        main(["prune", str(BUNNY), "--ask", "What?", "--model", tiny("qwen2_vl")])
 
 
 @pytest.mark.model

@@ -1,6 +1,5 @@
 """`tokensieve quality`, on tiny models with random weights."""
 
-import copy
 import json
 import os
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.cli.media import write_video
+from tests.evaluation.models import save
 from tests.integrations import vlms
 from tokensieve.cli import main
 from tokensieve.evaluation.quality import tables
@@ -36,19 +36,6 @@ def folder(tmp_path, monkeypatch):
     Path("mine.py").write_text(OWN, "utf-8")
     Image.fromarray(vlms.media("image", 2)).resize((128, 64)).save("photo.png")
     write_video("clip.mp4", size=(64, 64))
-
-
-def save(kind):
-    model, processor = vlms.load(kind)
-    if not processor.chat_template:
-        processor = copy.copy(processor)
-        modalities = ["image"] if kind in vlms.NO_VIDEO else ["image", "video"]
-        marks = {name: vlms._placeholder(kind, name) for name in modalities}
-        processor.chat_template = (
-            f"{{% for x in messages[0].content %}}{{{{ x.text or {marks}[x.type] }}}}{{% endfor %}}"
-        )
-    model.save_pretrained("model")
-    processor.save_pretrained("model")
 
 
 def ask(*lines):

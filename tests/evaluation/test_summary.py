@@ -1,9 +1,15 @@
 """The intervals, the verdict, the tables and the plot, on results that are made up."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
+from tokensieve._console import one_line
 from tokensieve.evaluation.quality import plot, summary, tables
 from tokensieve.perf.harness import results_file
 
@@ -99,3 +105,26 @@ def test_the_plot_has_each_setting_at_its_time_and_score(monkeypatch):
 
 def test_a_name_is_not_read_as_a_formula():
     assert plot.render(results(2, **{r"$\nothing$": (0, 1)}), "png").startswith(b"\x89PNG")
+
+
+def labelled(label):
+    made = results(2, **{label: (0, 1)})
+    for part in ("pairs", "times"):
+        made[part] = [record | {"group": label, "kind": label} for record in made[part]]
+    return made
+
+
+@given(st.text("aB1 |\\*_`[]()<>&;#~$!\n\x1b\u202e", max_size=12).map("X{}x".format))
+def test_a_label_stays_text_in_the_tables(label):
+    text = tables.render(labelled(label))
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(text)
+    shown = ["".join(part.content for part in x.children) for x in tokens if x.children]
+    assert shown.count(one_line(label)) == 4  # The heading, a column, and a row in each table.
+    assert shown[-1].startswith(f"{one_line(label)}: ")
+    assert text.replace("\n", "").isprintable()
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_a_label_stays_text_in_an_svg():
+    svg = ElementTree.fromstring(plot.render(labelled("<a\x0b$b$> 猫"), "svg"))
+    assert {"<a $b$> 猫", "<a $b$> 猫, 2 questions"} <= {*svg.itertext()}

@@ -309,8 +309,8 @@ def test_what_is_not_supported_is_named(k6, monkeypatch):
         enable_step_cache(k6, magcache())
 
 
-def test_without_diffusers_the_error_names_the_extra():
+def test_without_diffusers_the_error_says_what_to_install():
     program = (
         "import sys; sys.modules['diffusers'] = None; import tokensieve.integrations.diffusers"
     )
-    assert 'pip install ".[diffusers]"' in python("-c", program).stderr
+    assert "pip install -U diffusers" in python("-c", program).stderr

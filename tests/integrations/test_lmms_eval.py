@@ -11,8 +11,11 @@ pytest.importorskip("lmms_eval")
 
 from PIL import Image
 
+from tests.cli.media import remux, write_video
+from tests.evaluation.models import save
 from tests.helpers import ROOT, python
 from tests.integrations import vlms
+from tokensieve._console import CommandError
 from tokensieve.cli.prune import DEFAULT_MODEL
 from tokensieve.perf import data
 
@@ -122,3 +125,45 @@ def test_a_blank_line_does_not_stop_an_answer_and_a_qwens_pictures_can_be_limite
     chat = [{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (256, 256))}]}]
     (result,) = model._answers([chat], {"until": ["\n\n", " Q:"]})
     assert result.text == "Think.\n\nIt is B."
+
+
+@pytest.fixture
+def shown(tmp_path):
+    """Return the frames of a file that a Qwen's processor gets, and their times."""
+    from lmms_eval.models import get_model
+
+    model = get_model("tokensieve").create_from_arg_string(
+        f"pretrained={save('qwen3_vl', tmp_path)},num_frames=4,device=cpu"
+    )
+
+    def ask(path, **span):
+        part = {"type": "video", "video": str(path), **span}
+        metadata = model._decode(dict(part))
+        model._answers([[{"role": "user", "content": [part]}]], {"max_new_tokens": 1})
+        return part["video"], metadata.timestamps
+
+    return ask
+
+
+def numbers(frames):
+    return ((frames[:, 24, 24, 1] - 10.0) / 8).round().tolist()
+
+
+def test_videos_are_read_as_the_commands_read_them(shown, tmp_path):
+    portrait, _ = shown(write_video(tmp_path / "phone.mp4", size=(64, 32), rotation=-90))
+    assert portrait.shape == (4, 64, 32, 3)
+    assert portrait[0, 2, -2].min() > 200
+
+    varying = write_video(tmp_path / "screen.mkv", [*range(12), *range(20, 120, 10)])
+    frames, times = shown(varying, video_start=3, video_end=6)
+    assert (numbers(frames), times) == ([13, 14, 15, 16], [3, 4, 5, 6])
+    assert numbers(shown(varying, video_start=3, video_end=3.5)[0]) == [13, 13]
+
+    whole = write_video(tmp_path / "whole.mp4", frames=30, g="30")
+    assert numbers(shown(remux(whole, tmp_path / "cut.mp4", start=2))[0]) == [20, 23, 26, 29]
+
+
+def test_hdr_is_refused_where_pyav_cannot_convert_it(shown, tmp_path):
+    path = write_video(tmp_path / "a.mp4", **{"x264-params": "transfer=smpte2084"})
+    with pytest.raises(CommandError, match=r"a.mp4: HDR needs PyAV 18"):
+        shown(path)

@@ -65,7 +65,7 @@ def test_the_entry_point_needs_no_vllm_until_it_is_asked(monkeypatch):
     with pytest.raises(ValueError, match="TOKENSIEVE_VLLM must be 0 or 1, got 'yes'"):
         entry.load()()
     monkeypatch.setenv("TOKENSIEVE_VLLM", "1")
-    with pytest.raises(ImportError, match=r'pip install "\.\[vllm\]"'):
+    with pytest.raises(ImportError, match="pip install vllm"):
         entry.load()()
 
 

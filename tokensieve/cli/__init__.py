@@ -1,11 +1,15 @@
 """The `tokensieve` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import re
 from collections.abc import Sequence
 
 import tokensieve
-from tokensieve._console import CommandError, say
+from tokensieve._console import CommandError, one_line, say
 from tokensieve.cli import bench, check, gpu_report, prune, quality, tune, vendor
+
+# On a CPU, PyTorch raises a plain RuntimeError.
+_LACK_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory|bad_alloc")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except CommandError as error:
-        say(f"tokensieve: {error}")
+        say(one_line(f"tokensieve: {error}"))
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _LACK_OF_MEMORY.search(str(error)):
+            raise
+        say("tokensieve: out of memory: use a smaller input or model, such as fewer frames")
         return 2
     except KeyboardInterrupt:
         return 130

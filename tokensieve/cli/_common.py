@@ -14,6 +14,8 @@ from tokensieve.kernels import _plans
 from tokensieve.perf.harness import results_file, suite
 from tokensieve.testing import processes
 
+_PACKAGES = {"PIL": "pillow", "pillow_heif": "pillow-heif", "skimage": "scikit-image"}
+
 
 def best_device(require_gpu: bool = False) -> torch.device:
     if require_gpu and not torch.cuda.is_available():
@@ -27,11 +29,9 @@ def require_triton() -> None:
 
 
 def require_extra(command: str, modules: Sequence[str]) -> None:
-    """Refuse to run without `modules`. The extra that installs them is named for the command."""
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise CommandError(
-            f'{command} needs {", ".join(missing)}: run pip install ".[{command}]" in the checkout'
-        )
+    """Refuse to run without `modules`, with a remedy that needs no checkout."""
+    if missing := [_PACKAGES.get(x, x) for x in modules if importlib.util.find_spec(x) is None]:
+        raise CommandError(f"{command} needs more packages: pip install {' '.join(missing)}")
 
 
 def prepare_triton(device: torch.device) -> None:
@@ -107,7 +107,7 @@ def require_plottable(path: Path | None) -> None:
     if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise CommandError(f"--plot must end in .png, .svg or .pdf, got {path}")
     if path and importlib.util.find_spec("matplotlib") is None:
-        raise CommandError('--plot needs matplotlib: pip install ".[plot]"')
+        raise CommandError("--plot needs matplotlib: pip install matplotlib")
 
 
 def write_json(path: Path | None, results: dict[str, Any]) -> None:

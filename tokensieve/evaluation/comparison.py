@@ -29,30 +29,13 @@ def compare(
     `to_time` is `settings` itself, unless those run in Triton's interpreter, whose time says
     nothing about a real run.
     """
-    is_video = isinstance(media, Clip)
+    vlm.require_askable(media, question, MAX_NEW_TOKENS)
     try:
-        inputs = _inputs(vlm, media, question, is_video)
-        plain, timed, ours = _answers(vlm, inputs, settings, to_time)
+        plain, timed, ours = _answers(vlm, vlm.process(media, question), settings, to_time)
     except (TypeError, ValueError) as error:  # The model or the method cannot take this input.
         raise CommandError(str(error)) from error
-    _report(vlm, plain, timed, ours, is_video)
+    _report(vlm, plain, timed, ours, isinstance(media, Clip))
     return ours.pruned
-
-
-def _inputs(vlm: VisionLanguageModel, media: Any, question: str, is_video: bool) -> dict[str, Any]:
-    if is_video and not vlm.takes_video:
-        raise CommandError(f"{vlm.name} takes no video")
-    if token := vlm.reserved_in(question):
-        raise CommandError(f"--ask must not contain {token}, which the model reserves")
-    inputs = vlm.process(media, question)
-    tokens = inputs["input_ids"].shape[1]
-    room = vlm.config.get_text_config().max_position_embeddings - MAX_NEW_TOKENS
-    if tokens > room:
-        remedy = "lower --frames" if is_video else "shorten --ask"
-        raise CommandError(
-            f"the prompt needs {tokens:,} tokens and the model takes {room:,}: {remedy}"
-        )
-    return inputs
 
 
 def _answers(

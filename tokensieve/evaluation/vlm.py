@@ -15,7 +15,11 @@ from transformers.video_utils import VideoMetadata
 
 from tokensieve._console import CommandError
 from tokensieve.evaluation.media.video import Clip
+from tokensieve.evaluation.quality.scoring import THINK
 from tokensieve.integrations.transformers._families import registry
+
+AS_GIVEN = {"do_sample_frames": False, "input_data_format": "channels_last"}
+"""The processor's keywords for frames that `pixels_of` returns."""
 
 
 class VisionLanguageModel:
@@ -56,27 +60,65 @@ class VisionLanguageModel:
         tokens = (str(token) for name in names if (token := getattr(self.processor, name, None)))
         return next((token for token in tokens if token in question), None)
 
+    def require_askable(self, media: Clip | Image.Image, question: str, most_tokens: int) -> None:
+        """Refuse what the model cannot take. Of a clip, this reads only the size and the times."""
+        is_video = isinstance(media, Clip)
+        if is_video and not self.takes_video:
+            raise CommandError(f"{self.name} takes no video")
+        if token := self.reserved_in(question):
+            raise CommandError(f"the question must not contain {token}, which the model reserves")
+        try:
+            tokens = self.count_tokens(media, question)
+        except ValueError as error:
+            raise CommandError(f"the model's processor refuses it: {error}") from error
+        room = max(self.config.get_text_config().max_position_embeddings - most_tokens, 0)
+        if tokens > room:  # Most models would answer anyway, and badly.
+            remedy = "lower --frames" if is_video else "shorten the question or shrink the photo"
+            raise CommandError(
+                f"the prompt needs {tokens:,} tokens and the model takes {room:,}: {remedy}"
+            )
+
+    def count_tokens(self, media: Clip | Image.Image, question: str) -> int:
+        """A clip goes through the processor on the meta device, so its length costs nothing."""
+        if not isinstance(media, Clip):
+            return int(self.process(media, question)["input_ids"].shape[1])
+        clip = long_enough(media, self.processor)
+        (width, height), device = clip.frames[0].size, "meta"
+        if self.config.model_type == "llava_next_video":  # It reads the pixels, and has one size.
+            width, height, device = 2, 2, "cpu"
+        pixels = torch.zeros(len(clip.frames), height, width, 3, dtype=torch.uint8, device=device)
+        inputs = self._processed(question, "video", _video_arguments(clip, pixels))
+        return int(inputs["input_ids"].shape[1])
+
     def process(
         self, media: Clip | Image.Image | None, question: str, scale: float = 1
     ) -> dict[str, Any]:
         """Return the processor's output on the device. `scale` shrinks a photo's two sides."""
-        content, pixels = [{"type": "text", "text": question}], {}
+        kind, arguments = None, {}
         if isinstance(media, Clip):
-            content, pixels = [{"type": "video"}, *content], _video_arguments(media)
+            clip = long_enough(media, self.processor)
+            kind, arguments = "video", _video_arguments(clip, pixels_of(clip))
         elif media is not None:
-            content, pixels = [{"type": "image"}, *content], self._image_arguments(media, scale)
-        text = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
-        start = self.processor.tokenizer.bos_token  # Some templates write it, and some do not.
-        special = not (start and text.startswith(start))
-        inputs = self.processor(
-            text=[text], add_special_tokens=special, return_tensors="pt", **pixels
-        )
-        return dict(inputs.to(self.device))
+            kind, arguments = "image", self._image_arguments(media, scale)
+        return dict(self._processed(question, kind, arguments).to(self.device))
 
     def decode(self, ids: list[int]) -> str:
-        return str(self.processor.decode(ids, skip_special_tokens=True)).strip()
+        """If the chat template opens the model's reasoning, the reply gets that tag too."""
+        opening = THINK if self._prompt("?", None).rstrip().endswith(THINK) else ""
+        return opening + str(self.processor.decode(ids, skip_special_tokens=True)).strip()
+
+    def _prompt(self, question: str, kind: str | None) -> str:
+        content = [*([{"type": kind}] if kind else []), {"type": "text", "text": question}]
+        chat = [{"role": "user", "content": content}]
+        return str(self.processor.apply_chat_template(chat, add_generation_prompt=True))
+
+    def _processed(self, question: str, kind: str | None, arguments: dict[str, Any]) -> Any:
+        text = self._prompt(question, kind)
+        start = self.processor.tokenizer.bos_token  # Some templates write it, and some do not.
+        special = not (start and text.startswith(start))
+        return self.processor(
+            text=[text], add_special_tokens=special, return_tensors="pt", **arguments
+        )
 
     def _image_arguments(self, photo: Image.Image, scale: float) -> dict[str, Any]:
         """Some processors would enlarge a smaller photo again, so they are told of fewer tiles."""
@@ -87,6 +129,10 @@ class VisionLanguageModel:
             fewer = {"max_patches": max(1, round(images.max_patches * scale**2))}
         elif scale < 1:
             photo = photo.reduce(round(1 / scale))
+            if hasattr(images, "merge_size"):  # The Qwens and GLM-4V limit the number of pixels.
+                least, most = images.size["shortest_edge"], images.size["longest_edge"]
+                most = max(round(most * scale**2), least)
+                fewer = {"size": {"shortest_edge": least, "longest_edge": most}}
         return {"images": [photo], **fewer}
 
     @contextmanager
@@ -102,17 +148,27 @@ def usual_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if is_native else torch.float32
 
 
-def _video_arguments(clip: Clip) -> dict[str, Any]:
+def long_enough(clip: Clip, processor: Any) -> Clip:
+    """The Qwens and GLM-4V read frames in pairs, and most refuse a single one, so repeat it."""
+    lacking = getattr(processor.video_processor, "temporal_patch_size", 1) - len(clip.frames)
+    frames, times = clip.frames + clip.frames[-1:] * lacking, clip.times + clip.times[-1:] * lacking
+    return Clip(frames, times, clip.seconds)
+
+
+def pixels_of(clip: Clip) -> Any:
+    """Return the frames as one `[T, H, W, 3]` array."""
+    return np.stack([np.asarray(frame) for frame in clip.frames])
+
+
+def metadata_of(clip: Clip) -> VideoMetadata:
     # The processor takes times as frame numbers over a rate, so count in milliseconds.
-    metadata = VideoMetadata(
+    return VideoMetadata(
         total_num_frames=round(clip.seconds * 1000),
         fps=1000,
         duration=clip.seconds,
         frames_indices=[round(time * 1000) for time in clip.times],
     )
-    return {
-        "videos": [[np.stack([np.asarray(frame) for frame in clip.frames])]],
-        "video_metadata": [metadata],
-        "do_sample_frames": False,
-        "input_data_format": "channels_last",
-    }
+
+
+def _video_arguments(clip: Clip, pixels: Any) -> dict[str, Any]:
+    return {"videos": [[pixels]], "video_metadata": [metadata_of(clip)], **AS_GIVEN}

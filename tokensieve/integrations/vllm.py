@@ -101,7 +101,7 @@ def _enable(key: str) -> None:
     try:
         import vllm  # noqa: F401
     except ImportError as error:
-        raise ImportError(f'the plugin needs vLLM: pip install ".[vllm]" ({error})') from error
+        raise ImportError(f"the plugin needs vLLM: pip install vllm ({error})") from error
     _enabled.add(key)
     try:
         for model in _METHODS[key].models:

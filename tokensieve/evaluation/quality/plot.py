@@ -4,10 +4,12 @@ import io
 import math
 import statistics
 
+import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from tokensieve._console import one_line
 from tokensieve.evaluation.quality import summary
 from tokensieve.evaluation.quality.settings import UNPRUNED
 from tokensieve.evaluation.quality.summary import Json, Row
@@ -26,6 +28,8 @@ def points(results: Json) -> dict[str, list[Row]]:
     return {group: rows for group, rows in groups.items() if rows}
 
 
+# A label is never a formula, and an SVG holds it as text, for a viewer's fonts to show any script.
+@matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"})
 def render(results: Json, file_format: str) -> bytes:
     """Draw a panel for each group, with a point and its 95% interval for each setting."""
     groups = points(results)
@@ -33,18 +37,18 @@ def render(results: Json, file_format: str) -> bytes:
     columns = min(len(groups), 2)
     lines = math.ceil(len(groups) / columns)
     figure = Figure(figsize=(5 * columns + 2.6, 3.8 * lines + 0.4), layout="constrained")
-    figure.suptitle(results["model"], fontsize=10, parse_math=False)
+    figure.suptitle(one_line(results["model"]), fontsize=10)
     handles: dict[str, Line2D] = {}
     for number, (group, rows) in enumerate(groups.items(), 1):
         panel = figure.add_subplot(lines, columns, number)
         handles |= {row.name: _draw(panel, row, names.index(row.name)) for row in rows}
-        panel.set_title(f"{group}, {len(rows[0].marks)} questions", parse_math=False)
+        panel.set_title(f"{one_line(group)}, {len(rows[0].marks)} questions")
         panel.set(xlabel="time to the first token, s", ylabel="right answers, %", ylim=(-3, 103))
         panel.set_xlim(left=0)
         panel.spines[["top", "right"]].set_visible(False)
-    legend = figure.legend(handles.values(), handles, loc="outside right center", frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    figure.legend(
+        handles.values(), [*map(one_line, handles)], loc="outside right center", frameon=False
+    )
     content = io.BytesIO()
     figure.savefig(content, format=file_format, dpi=90)
     return content.getvalue()

@@ -1,12 +1,14 @@
 """From the answers and times in a results file to a row for each setting, and to a verdict."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tokensieve._console import one_line
 from tokensieve.evaluation.quality.settings import NO_PICTURE, UNPRUNED
 
 Json = dict[str, Any]
@@ -98,6 +100,11 @@ def rows(pairs: Sequence[Json], times: Sequence[Json] = ()) -> dict[str, Row]:
     }
 
 
+def escaped(label: str) -> str:
+    """Return Markdown that shows a user's label as it was written."""
+    return re.sub(r"[\\`*\[\]<&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(label))
+
+
 def verdict(rows: dict[str, Row]) -> str:
     """Name the fastest setting that is not clearly worse, and say how sure that is."""
     unpruned, count = rows[UNPRUNED], len(rows[UNPRUNED].marks)
@@ -126,9 +133,9 @@ def _recommendation(rows: dict[str, Row], plain: float) -> Iterator[str]:
         return
     best = good[0]
     yield (
-        f"The fastest setting that is not clearly worse than the unpruned model is **{best.name}**."
-        f" Its first token comes {speedups[best.name]:.1f}× as soon, and it answers {best.score} "
-        f"rightly, against {sum(rows[UNPRUNED].marks)}."
+        f"The fastest setting that is not clearly worse than the unpruned model is "
+        f"**{escaped(best.name)}**. Its first token comes {speedups[best.name]:.1f}× as soon, and "
+        f"it answers {best.score} rightly, against {sum(rows[UNPRUNED].marks)}."
     )
     if best.gain[0] < -MARGIN:
         yield (
@@ -137,8 +144,8 @@ def _recommendation(rows: dict[str, Row], plain: float) -> Iterator[str]:
         )
         if safe := next((row for row in good if row.gain[0] >= -MARGIN), None):
             yield (
-                f"The fastest that clearly loses fewer than {100 * MARGIN:.0f} is **{safe.name}**, "
-                f"at {speedups[safe.name]:.1f}×."
+                f"The fastest that clearly loses fewer than {100 * MARGIN:.0f} is "
+                f"**{escaped(safe.name)}**, at {speedups[safe.name]:.1f}×."
             )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tokensieve.evaluation.quality import summary, version1
 from tokensieve.evaluation.quality.settings import UNPRUNED
-from tokensieve.evaluation.quality.summary import Json, Row
+from tokensieve.evaluation.quality.summary import Json, Row, escaped
 from tokensieve.perf.harness import results_file
 from tokensieve.perf.output.report import table
 
@@ -21,11 +21,14 @@ def render(results: Json) -> str:
     parts = [title, " ".join(_provenance(results))]
     for group, rows in groups.items():
         cells = [_cells(row, rows[UNPRUNED]) for row in rows.values()]
-        parts += [f"### {group[:1].upper()}{group[1:]}", table(HEADERS, cells)]
+        parts += [
+            f"### {escaped(group.capitalize() if group.islower() else group)}",
+            table(HEADERS, cells),
+        ]
     known = [pair for pair in results["pairs"] if pair["right_answers"]]
     if kinds := summary.grouped(known, "kind"):
         parts += ["### Right answers by kind of question", _by_kind(kinds)]
-    if verdicts := [f"- **{group}:** {summary.verdict(rows)}" for group, rows in groups.items()]:
+    if verdicts := [f"- **{escaped(x)}:** {summary.verdict(rows)}" for x, rows in groups.items()]:
         parts += ["### Verdict", "\n".join(verdicts)]
     return "\n\n".join(parts)
 
@@ -61,7 +64,7 @@ def _cells(row: Row, unpruned: Row) -> list[str]:
         for ours, theirs in zip(row.variants, row.unpruned, strict=True)
     )
     return [
-        row.name,
+        escaped(row.name),
         row.score if row.marks else "not known",
         gain,
         time or "not measured",
@@ -74,5 +77,5 @@ def _cells(row: Row, unpruned: Row) -> list[str]:
 def _by_kind(kinds: dict[str, list[Json]]) -> str:
     columns = [summary.rows(pairs) for pairs in kinds.values()]
     names = dict.fromkeys(name for rows in columns for name in rows)
-    cells = [[x, *(rows[x].score if x in rows else "" for rows in columns)] for x in names]
-    return table(["Setting", *kinds], cells)
+    cells = [[escaped(x), *(rows[x].score if x in rows else "" for rows in columns)] for x in names]
+    return table(["Setting", *map(escaped, kinds)], cells)

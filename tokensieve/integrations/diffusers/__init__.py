@@ -20,7 +20,7 @@ try:
     from tokensieve.integrations.diffusers._text_scheduler import FusedBlockRefinementScheduler
 except ImportError as error:
     raise ImportError(
-        f'this integration needs diffusers 0.43 or later: pip install ".[diffusers]" ({error})'
+        f"this integration needs diffusers 0.43 or later: pip install -U diffusers ({error})"
     ) from error
 
 __all__ = [

@@ -1,10 +1,11 @@
 """Answer lmms-eval's requests with a transformers model on which pruning is enabled."""
 
+import math
 import pkgutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 from lmms_eval.api.instance import GenerationResult, TokenCounts
@@ -13,9 +14,10 @@ from lmms_eval.protocol import ChatMessages
 from lmms_eval.utils import Collator
 from tqdm import tqdm
 from transformers import AutoModelForImageTextToText, AutoProcessor
-from transformers.video_utils import load_video
 
 from tokensieve import _validate
+from tokensieve.evaluation import vlm
+from tokensieve.evaluation.media import video
 from tokensieve.integrations.transformers import enable_pruning
 from tokensieve.integrations.transformers._options import Settings
 
@@ -114,30 +116,19 @@ class PrunedModel(lmms):  # type: ignore[misc]
         chat = ChatMessages(messages=self._apply_system_prompt(messages, self.system_prompt))
         return list(chat.to_hf_messages())
 
-    def _decode(self, video: dict[str, Any]) -> Any:
+    def _decode(self, part: dict[str, Any]) -> Any:
         """Replace a video's path in a message by its frames, and return their metadata."""
-
-        def evenly_spaced(metadata: Any) -> Any:
-            if not metadata.total_num_frames:
-                raise ValueError(
-                    f"{video['video']} does not record its number of frames: remux it as an MP4"
-                )
-            start, end = video.get("video_start", 0), video.get("video_end", metadata.duration)
-            last = min(round(end * metadata.fps) or 1, metadata.total_num_frames - 1)
-            # The Qwens read frames in pairs, so even the shortest span gives two if it can.
-            first = max(min(round(start * metadata.fps), last - 1), 0)
-            return np.unique(np.linspace(first, last, self.num_frames).round().astype(int))
-
-        video["video"], metadata = load_video(
-            video["video"], backend="pyav", sample_indices_fn=evenly_spaced
-        )
-        return metadata
+        span = part.get("video_start", 0), part.get("video_end", math.inf)
+        clip = video.read(Path(part["video"]), self.num_frames, span)
+        clip = vlm.long_enough(clip, self.processor)
+        part["video"] = vlm.pixels_of(clip)
+        return vlm.metadata_of(clip)
 
     def _answers(self, conversations: list[Any], settings: Mapping[str, Any]) -> list[Any]:
         parts = [part for chat in conversations for message in chat for part in message["content"]]
         processing: dict[str, Any] = {"padding": True, "padding_side": "left"}
         if videos := [self._decode(part) for part in parts if part["type"] == "video"]:
-            processing |= {"video_metadata": videos, "do_sample_frames": False}
+            processing |= {"video_metadata": videos, **vlm.AS_GIVEN}
         inputs = self.processor.apply_chat_template(
             conversations,
             add_generation_prompt=True,

@@ -65,7 +65,7 @@ class Sweep:
         try:
             from matplotlib.figure import Figure
         except ImportError as error:
-            raise ImportError('a plot needs matplotlib: pip install ".[plot]"') from error
+            raise ImportError("a plot needs matplotlib: pip install matplotlib") from error
         outputs = list(self.uncached.psnr)
         size = 7 * len(outputs), 4.5 + 0.2 * len(self.runs)  # The legend has a line for each run.
         figure = Figure(figsize=size, layout="constrained")
