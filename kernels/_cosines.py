@@ -1,4 +1,4 @@
-"""Tiles of the matrix of cosines between tokens, which CDPruner and DivPrune both start from.
+"""Tiles of the products and cosines between tokens, for CDPruner, DivPrune and patch merging.
 
 The tensor cores multiply the tokens as they are stored, and each product is scaled by the two
 inverse norms afterwards. No normalised copy of the tokens is ever written.
@@ -26,9 +26,14 @@ def norms_heuristic(channels: int) -> Config:
 
 def matrix_heuristic(gpu: Gpu, dtype: torch.dtype, longest: int) -> Config:
     """The config of a kernel in which a program computes one square tile of the matrix."""
+    return tile_heuristic(gpu, dtype, longest > 2048)
+
+
+def tile_heuristic(gpu: Gpu, dtype: torch.dtype, has_many_tiles: bool) -> Config:
+    """Large tiles read half as much from the L2 cache, and pay once they fill the GPU."""
     if not gpu.tensor_cores:
         return {"BLOCK_N": 64, "num_warps": 8, "num_stages": 2}
-    large = longest > 2048 and dtype.itemsize == 2 and gpu.shared_bytes >= 128 * 1024
+    large = has_many_tiles and dtype.itemsize == 2 and gpu.shared_bytes >= 128 * 1024
     return {
         "BLOCK_N": 128 if large else 64,
         "num_warps": 8 if large else 4,
@@ -37,7 +42,7 @@ def matrix_heuristic(gpu: Gpu, dtype: torch.dtype, longest: int) -> Config:
 
 
 def dot_options(gpu: Gpu, dtype: torch.dtype) -> dict[str, int | str]:
-    """The `BLOCK_D` and `PRECISION` of `cosine_tile`. They set its rounding, so they are not tuned.
+    """The `BLOCK_D` and `PRECISION` of `product_tile`. They set its rounding, and are not tuned.
 
     Without tensor cores a thread holds all the operands of its share of a dot in registers, so the
     dots must be short.
@@ -78,7 +83,24 @@ def cosine_tile(
     BLOCK_D: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Return the float32 cosines of tokens `i` with tokens `j`. Those from `n` on count as zeros.
+    """Return the float32 cosines of tokens `i` with tokens `j`, given their inverse norms."""
+    products = product_tile(tokens_ptr, stride_n, stride_d, i, j, n, D, BLOCK_D, PRECISION)
+    return products * outer(scales_ptr, i, j, n)
+
+
+@triton.jit
+def product_tile(
+    tokens_ptr: tl.tensor,
+    stride_n: tl.tensor,
+    stride_d: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    n: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Return the float32 products of tokens `i` with tokens `j`. Those from `n` on count as zeros.
 
     Products of 16-bit values are exact in float32, but tensor cores truncate as they accumulate.
     Over thousands of channels that bias would make a repeated token look new. So each dot starts
@@ -96,7 +118,7 @@ def cosine_tile(
         if WIDEN and left.dtype == tl.bfloat16:
             left, right = left.to(tl.float32), right.to(tl.float32)
         total -= tl.dot(left, tl.trans(right), input_precision=PRECISION)
-    return -total * outer(scales_ptr, i, j, n)
+    return -total
 
 
 @triton.jit

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, bucket, tunable
 from tokensieve.kernels import _device
+from tokensieve.kernels._cosines import WIDEN
+from tokensieve.kernels._logits import LOG2_E
 from tokensieve.kernels._primitives import INFINITY, Constant
 from tokensieve.kernels._vectors import clamp, with_stride
 
-LOG2_E, LN_2 = Constant(math.log2(math.e)), Constant(math.log(2))
-WIDEN = Constant(_device.INTERPRETING)  # The stock interpreter multiplies bfloat16's bit patterns.
+LN_2 = Constant(math.log(2))
 NARROWEST_DOT = 16
 WIDEST_FLOAT32_DOT = 64  # The temporaries of a wider one do not fit in the registers.
 

@@ -16,6 +16,7 @@ from tokensieve import (
     divprune,
     evs,
     patch_attention,
+    patch_merge,
     patch_reuse,
     pixelprune,
     ref2va,
@@ -104,6 +105,9 @@ OPS = {
         patch_reuse.spread, new(3, 5, 16), new(3, 5, dtype=torch.bool), torch.inf
     ),
     "patch_attention_attend": attend,
+    "patch_merge_merge": lambda new, n: bound(
+        patch_merge.merge, new(2, 8, 16), new(2, 8, dtype=torch.float32), n(1)
+    ),
     "pixelprune_select": lambda new, n: bound(pixelprune.select, new(3, 5, 16), n(0.5)),
     "pixelprune_select, a batch": lambda new, n: bound(pixelprune.select, new(2, 3, 5, 16), n(0.0)),
     "cdpruner_select": lambda new, n: bound(
