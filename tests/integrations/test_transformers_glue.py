@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tests.integrations import vlms
 from tests.integrations.oracle import BATCH, MIXED, is_visual
 from tests.integrations.tower_oracle import parts, still_camera
-from tokensieve import cdpruner, evs, patch_attention, patch_reuse, vidcom2
+from tokensieve import cdpruner, evs, patch_attention, patch_merge, patch_reuse, vidcom2
 from tokensieve.integrations.transformers import prune_inputs
 from tokensieve.integrations.transformers._encoder import run as encoder_run
 
@@ -65,7 +65,7 @@ class Gpu(TorchFunctionMode):
         if len(near) == len(tensors):
             if not any(x is FAR for x in leaves):
                 return result
-            self.syncs += [] if options.get("non_blocking") else ["upload"]
+            self.syncs += [] if options.get("non_blocking") or name == "arange" else ["upload"]
             return self.placed(result.clone())
         if function == torch.Tensor.is_cpu.__get__:
             return False
@@ -114,21 +114,24 @@ def test_two_syncs_whatever_the_batch(monkeypatch, kind):
 @pytest.mark.parametrize(
     "kind", vlms.kinds(["smolvlm", "qwen2_5_vl", "llava_onevision", "internvl"])
 )
-def test_reuse_adds_one_sync_and_one_for_each_block_whatever_the_batch(monkeypatch, kind):
+@pytest.mark.parametrize("option", [{"reuse": 0.08}, {"merge": 0.5}], ids=["reuse", "merge"])
+def test_the_pixels_add_one_sync_and_only_reuse_one_for_each_block(monkeypatch, kind, option):
     model, gpu = vlms.load(kind)[0], Gpu()
     gpu.placed([*model.parameters(), *model.buffers()])
-    for op in (patch_reuse.select, patch_reuse.spread, patch_attention.attend):
+    for op in (patch_reuse.select, patch_reuse.spread, patch_merge.merge, patch_attention.attend):
         monkeypatch.setattr(f"{op.__module__}.{op.__name__}", gpu.unwatched(op))
     for prompts in (["A video4 b"], BATCH):
         inputs, syncs = gpu.placed(vlms.process(kind, *prompts, media=still_camera)), []
-        for options in ({}, {"reuse": 0.08}):
+        for options in ({}, option):
             gpu.syncs.clear()
             with gpu:
                 pruned = prune_inputs(model, inputs, **options)
             syncs.append(Counter(gpu.syncs))
         assert pruned.computed < 1
-        compares_images = (kind, prompts) == ("llava_onevision", BATCH)  # In a call of their own.
-        assert syncs[1] - syncs[0] == {"cpu": 1 + len(parts(model)[1]) + compares_images}
+        # Images that have a call of the encoder to themselves add one, unless none has a like.
+        apart = ["llava_onevision", *["qwen2_5_vl"] * ("merge" in option)]
+        calls = 1 + (kind in apart and prompts == BATCH)
+        assert syncs[1] - syncs[0] == {"cpu": calls + len(parts(model)[1]) * ("reuse" in option)}
 
 
 class LiveBytes(TorchDispatchMode):
@@ -149,7 +152,7 @@ class LiveBytes(TorchDispatchMode):
 
 @pytest.mark.model
 @pytest.mark.parametrize("frames", [16, 160])
-def test_reuse_needs_little_more_memory_than_the_plain_encoder_if_almost_all_changes(frames):
+def test_merging_needs_no_more_memory_than_the_plain_encoder_and_reuse_little_more(frames):
     def one_still_corner(word, seed):
         video = vlms.media(word, seed)
         video[:, :8, :16] = 0
@@ -163,12 +166,14 @@ def test_reuse_needs_little_more_memory_than_the_plain_encoder_if_almost_all_cha
     )
     model, peaks = transformers.AutoModelForImageTextToText.from_config(config), []
     inputs = vlms.process("smolvlm", f"A video{frames} b", media=one_still_corner)
-    for options in ({}, *({"reuse": 0.08, "reuse_tolerance": x} for x in (0, torch.inf))):
+    reusing = ({"reuse": 0.08, "reuse_tolerance": x} for x in (0, torch.inf))
+    for options in ({}, {"merge": 0.15}, *reusing):  # The first block merges as with 12 at 0.9.
         with LiveBytes() as memory:
             pruned = prune_inputs(model, inputs, **options)
         peaks.append(memory.peak)
     assert 0.9 < pruned.computed < 1
     assert all(0.5 * peaks[0] < peak <= 1.1 * peaks[0] for peak in peaks[1:])
+    assert peaks[1] <= peaks[0]
 
 
 class Copies(TorchDispatchMode):

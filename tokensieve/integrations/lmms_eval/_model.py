@@ -63,6 +63,7 @@ class PrunedModel(lmms):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         super().__init__()
+        options["method"] = None  # Left out, it would turn on reuse, and spoil the baseline.
         if method != "none":
             options["method"] = pkgutil.resolve_name(method) if ":" in method else method
         Settings.checked(**options)  # A mistake in them should not wait for the weights.

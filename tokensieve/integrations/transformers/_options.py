@@ -12,6 +12,7 @@ from tokensieve.integrations.transformers._encoder import run as encoder_run
 from tokensieve.integrations.transformers._encoder.patch_cache import PatchCache
 from tokensieve.integrations.transformers._encoder.skipping import Skipping
 from tokensieve.integrations.transformers._families import registry
+from tokensieve.integrations.transformers._generation.pruned_cache import FEATURES
 from tokensieve.integrations.transformers._generation.record import checksums
 from tokensieve.integrations.transformers._methods import own
 from tokensieve.integrations.transformers._methods.base import Method, within_budget
@@ -25,6 +26,7 @@ _SHARED = {
     "reuse": None,
     "reuse_tolerance": None,
     "patch_cache": None,
+    "merge": None,
     "keep_last": False,
     "positions": "kept",
     "question": None,
@@ -33,9 +35,15 @@ _SHARED = {
 }
 
 # Each of these options can skip something only in some requests.
+_DEFAULT, _NEXT_TO_NOTHING = "enable_pruning(model)", 0.95
 _WHY_IDLE = {
+    _DEFAULT: "with no options, it skips only what repeats an earlier frame or picture. For a "
+    "photo or a moving camera, pass merge=0.875, which can lose small details. For a stream of "
+    "pictures, pass a patch_cache to generate",
     "reuse": "it compares a picture with an earlier one of its size, and this request has none. "
-    "Pass a patch_cache for a stream of pictures, or try method='vidcom2' or method='cdpruner'",
+    "Pass a patch_cache for a stream of pictures, or try merge=0.875",
+    "merge": "it leaves whole any picture that is full of print, and pixelprune takes its place on "
+    "images. For a page, try fewer tiles or a lower resolution",
     "evs": "it compares the frames of a video, and this request has no video of several frames. "
     "For images, try method='vidcom2' or method='cdpruner'",
     "pixelprune": "it works on images, and this request has only video. For video, try reuse=0.08",
@@ -52,6 +60,7 @@ class Settings:
     unwarned: set[str]
     """The options in `_WHY_IDLE` that the caller named, and that have not yet been idle."""
     has_relevance: bool
+    is_default: bool = False
 
     @classmethod
     def checked(
@@ -99,11 +108,24 @@ class Settings:
                 raise TypeError("reuse_tolerance needs reuse, such as reuse=0.08")
             tolerance = _pixels.checked_tolerance(tolerance, "reuse_tolerance")
             skipping = skipping._replace(reuse_tolerance=tolerance)
+        if shared["merge"] is not None:
+            shared["merge"] = _validate.fraction("merge", shared["merge"]) or None
+            skipping = skipping._replace(merge=shared["merge"])
         named = {name for name in _WHY_IDLE if name == method or shared.get(name) is not None}
+        if "merge" in named:  # Reuse then gives way wherever it has nothing to skip.
+            named.discard("reuse")
         compact = shared["positions"] == "compact"
         has_relevance = method == "cdpruner" and options.get("relevance") is not None
         settings = cls(choose, skipping, compact, questions, use_cache, named, has_relevance)
         return settings.with_cache(patch_cache)
+
+    @classmethod
+    def or_default(cls, /, **options: Any) -> "Settings":
+        """Take the keywords of `enable_pruning`, which reuses if nothing else is chosen."""
+        if options.keys() & {"method", "reuse", "merge"}:
+            return cls.checked(**options)
+        settings = cls.checked(reuse=patch_reuse.THRESHOLD, **options)
+        return replace(settings, unwarned={_DEFAULT}, is_default=True)
 
     def require_fit(self, model: Any) -> None:
         """Refuse a model that cannot be pruned with these settings."""
@@ -147,11 +169,13 @@ class Settings:
 
     def run(self, model: Any, inputs: Mapping[str, Any]) -> PrunedInputs:
         """Prune a user's request, and say once if an option can skip nothing in it."""
-        prompts = self.encode(model, inputs)
+        is_encoded = self.is_default and inputs.get(FEATURES)
+        prompts = (Settings.checked() if is_encoded else self).encode(model, inputs)
         for name in sorted(self.unwarned):
             if prompts.items and not any(self._serves(name, item) for item in prompts.items):
                 self.unwarned.discard(name)
-                warnings.warn(f"{name} skipped nothing: {_WHY_IDLE[name]}", stacklevel=4)
+                what = "next to nothing" if name == _DEFAULT else "nothing"
+                warnings.warn(f"{name} skipped {what}: {_WHY_IDLE[name]}", stacklevel=4)
         pruned = self.prune(prompts)
         pruned._pixels = (checksums(inputs),)
         # A later turn is pruned in the same way. It gets a patch cache only from its caller.
@@ -159,8 +183,12 @@ class Settings:
         return pruned
 
     def _serves(self, option: str, item: Item) -> bool:
-        if option == "reuse":
-            return self.skipping.reuses(item.layout) and item.computed is not None
+        skipping, computed = self.skipping, item.computed
+        if option == _DEFAULT:
+            is_shorter = computed is not None and bool(computed.mean() < _NEXT_TO_NOTHING)
+            return is_shorter or skipping.patch_cache is not None
+        if option in ("reuse", "merge"):
+            return not skipping.drops(item.layout) and computed is not None
         return item.has_later_frames if option == "evs" else not item.is_video
 
     def encode(

@@ -35,6 +35,11 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
+def take(rows: Tensor, index: Tensor) -> Tensor:
+    """Return a copy of the rows that `index` names, which may be on the host."""
+    return rows.index_select(0, to_device(index, rows.device))
+
+
 @contextmanager
 def on_host() -> Iterator[None]:
     """Create new tensors on the host, even if the user has set another default device."""

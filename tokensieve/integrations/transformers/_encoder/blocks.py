@@ -18,8 +18,9 @@ from tokensieve import patch_attention, patch_reuse
 from tokensieve._ops import Backend
 from tokensieve.integrations.transformers._encoder import updates
 from tokensieve.integrations.transformers._encoder.memory import BlockMemory, Softmax
+from tokensieve.integrations.transformers._encoder.merging import Attend, Merging
 from tokensieve.integrations.transformers._encoder.row_table import Chain, RowTable
-from tokensieve.integrations.transformers._transfers import to_device, to_host
+from tokensieve.integrations.transformers._transfers import take, to_device, to_host
 from tokensieve.reference.patch_reuse import with_sources
 
 _IMPLEMENTATION, _HANDLER = "tokensieve", "_tokensieve_attend"
@@ -46,11 +47,13 @@ class Blocks:
     unpacked_after: Collection[int]
     """The blocks whose output the model reads, which must then have a row for every patch."""
     block_arguments: Callable[[dict[str, Any], Tensor], dict[str, Any]]
+    merging: Merging | None
+    """It runs each block on the patches that merge, which the table has no rows for."""
 
     def __post_init__(self) -> None:
         table = self.table
-        self.finished = 0
-        """The number of blocks that have run here, with our attention."""
+        self.finished = set[int]()
+        """The blocks that have run here, with our attention."""
         self.outputs: dict[int, Tensor] = {}
         """If anything is to be remembered, the outputs that the model reads."""
         self._changing = [x for x in table.chains if len(x.changing)]
@@ -60,6 +63,7 @@ class Blocks:
         }
         self._shape = torch.Size()
         self._joined: tuple[Tensor, Tensor] | None = None
+        self._attention: Attend | None = None
 
     def take_over(self, number: int, block: Any, attention: Any) -> None:
         """Make the twins of a block and of its attention module run through this."""
@@ -68,7 +72,7 @@ class Blocks:
         AttentionInterface.register(_IMPLEMENTATION, _call_handler)
         attention.config = copy.copy(attention.config)
         attention.config._attn_implementation = _IMPLEMENTATION
-        vars(attention)[_HANDLER] = partial(self._attend, number)
+        vars(attention)[_HANDLER] = partial(self._handle, number)
         # The block's own method would make a cycle, and keep the weights alive after `del model`.
         block.forward = partial(self._run, number, copy.copy(block).forward)
 
@@ -77,23 +81,29 @@ class Blocks:
     ) -> Tensor:
         """Between the blocks, the new rows travel as `[rows, D]`."""
 
-        def block(inputs: Tensor, patches: Tensor) -> Tensor:
+        def block(inputs: Tensor, patches: Tensor, attention: Attend) -> Tensor:
             arguments = self.block_arguments(named, to_device(patches, inputs.device))
-            is_batched = len(self._shape) == 3
-            return forward(inputs[None] if is_batched else inputs, *others, **arguments).flatten(
-                0, -2
-            )
+            inputs, self._attention = inputs[None] if len(self._shape) == 3 else inputs, attention
+            try:
+                return forward(inputs, *others, **arguments).flatten(0, -2)
+            finally:
+                self._attention = None  # It would make a cycle, which keeps the rows alive.
 
-        table = self.table
+        table, attend = self.table, partial(self._attend, number)
+        if self.merging and number == 0:
+            self.merging.start(rows.flatten(0, -2))
         if number == 0 or number - 1 in self.unpacked_after:
-            self._shape, rows = rows.shape, _take(rows.flatten(0, -2), table.patches)
-        result = block(rows, table.patches) if len(rows) else rows
-        self.finished += not len(rows)
+            self._shape, rows = rows.shape, take(rows.flatten(0, -2), table.patches)
+        if self.merging:
+            self.merging.run(number, block)
+        elif not len(rows):
+            self.finished.add(number)
+        result = block(rows, table.patches, attend) if len(rows) else rows
         if self._joined is not None:
             # A patch that joins starts from its source's input, and its attention is known.
             patches = self._joined[0]
-            inputs = _take(self._after_remembered(number, "input", rows), self._rows_of(patches))
-            result = torch.cat([result, block(inputs, patches)])
+            inputs = take(self._after_remembered(number, "input", rows), self._rows_of(patches))
+            result = torch.cat([result, block(inputs, patches, attend)])
         self._remember(number, "input", rows)
         if self._joined is not None:
             table.add(self._joined[0], len(self.groups) - number)
@@ -103,23 +113,30 @@ class Blocks:
     def _unpacked(self, number: int, rows: Tensor) -> Tensor:
         chains = self.table.chains
         old = [x.memory.outputs[number] for x in chains if x.memory and x.remembered is not None]
-        rows = _take(_after(old, rows), self.table.row)
+        parts, table = [*old, rows], self.table.row
+        if self.merging:
+            table = to_device(table.clone(), rows.device)
+            parts.append(self.merging.stand_in(table, sum(map(len, parts))))
+        rows = take(_after(parts[:-1], parts[-1]), table)
         if any(chain.memory for chain in chains):
             self.outputs[number] = rows
         return rows.view(self._shape)
 
+    def _handle(
+        self, number: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        """Attend for the rows that a block is running on. They are `[rows, heads, D]` tensors."""
+        assert self._attention is not None
+        self.finished.add(number)
+        # Under autocast, rotary positions can leave the queries and keys wider than the values.
+        return self._attention(query.to(value.dtype), key.to(value.dtype), value, scale)
+
     def _attend(
         self, number: int, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
-        """Take and return `[rows, heads, D]` tensors."""
         if self._joined is not None:
             return self._joined[1]
-        table, self.finished = self.table, self.finished + 1
-        # Under autocast, rotary positions can leave the queries and keys wider than the values.
-        new = {
-            x: rows.to(value.dtype)
-            for x, rows in zip(_PROJECTIONS, (query, key, value), strict=True)
-        }
+        table, new = self.table, dict(zip(_PROJECTIONS, (query, key, value), strict=True))
         backend = self.spreading.attention_backend
         attend = partial(patch_attention.attend, scale=scale, backend=backend)
         candidates: list[Any]
@@ -137,8 +154,8 @@ class Blocks:
         is_computed = self._grown(number, outputs, candidates)
         self._remember_outputs(number, outputs, is_computed)
         if len(joined := (is_computed & ~table.is_computed).nonzero()[:, 0]):
-            self._joined = joined, _take(outputs, table.entry[joined])
-        return _take(outputs, table.entry[table.patches])
+            self._joined = joined, take(outputs, table.entry[joined])
+        return take(outputs, table.entry[table.patches])
 
     def _attended(self, number: int, attend: Callable[..., Any], device: torch.device) -> Tensor:
         """Return the output of every patch that attends, from one call."""
@@ -149,7 +166,7 @@ class Blocks:
         for chain, memory in self._memories(number):
             if found.output.is_cpu and self.spreading.attention_backend == "auto":
                 memory.softmax = Softmax.exact(
-                    *(_take(x, table.entry[chain.changing[-1]]) for x in found)
+                    *(take(x, table.entry[chain.changing[-1]]) for x in found)
                 )
         output: Tensor = found.output
         return output
@@ -168,7 +185,7 @@ class Blocks:
         self, chain: Chain, memory: BlockMemory, new: dict[str, Tensor], attend: Callable[..., Any]
     ) -> tuple[Tensor, Tensor]:
         places, rows = self._renewed(chain)
-        new = {name: _take(x, rows) for name, x in new.items()}
+        new = {name: take(x, rows) for name, x in new.items()}
         tolerance = self.spreading.tolerance
         memory.softmax, candidates = updates.updated(attend, memory, places, new, tolerance)
         return memory.softmax.output, candidates
@@ -187,7 +204,7 @@ class Blocks:
             entries = self.table.entry[patches].flatten()
             first, last = int(entries[0]), int(entries[-1])
             is_in_a_row = last - first + 1 == len(entries)
-            views = outputs[first : last + 1] if is_in_a_row else _take(outputs, entries)
+            views = outputs[first : last + 1] if is_in_a_row else take(outputs, entries)
             if chain.memory and chain.remembered is not None:
                 views = _after([chain.memory.blocks[number].rows["held"][places]], views)
                 mask = pad(mask, (0, 0, 1, 0), value=True)
@@ -218,7 +235,7 @@ class Blocks:
         """Note the new rows that stand for each track's last view. Joining changes no value."""
         for chain, memory in self._memories(number):
             places, last = self._renewed(chain)
-            memory.write(name, to_device(places, rows.device), _take(rows, last))
+            memory.write(name, to_device(places, rows.device), take(rows, last))
 
     def _renewed(self, chain: Chain) -> tuple[Tensor, Tensor]:
         """Return the places of a track's last view that new rows stand for, and those rows."""
@@ -231,11 +248,7 @@ class Blocks:
             mask, source = with_sources(is_computed[chain.changing])
             places = mask.any(0).nonzero()[:, 0]
             entries = self.table.entry[chain.changing[source[-1, places], places]]
-            memory.write("held", to_device(places, outputs.device), _take(outputs, entries))
-
-
-def _take(rows: Tensor, index: Tensor) -> Tensor:
-    return rows.index_select(0, to_device(index, rows.device))
+            memory.write("held", to_device(places, outputs.device), take(outputs, entries))
 
 
 def _after(earlier: list[Tensor], rows: Tensor) -> Tensor:

@@ -19,11 +19,13 @@ class Subset(NamedTuple):
 
     is_computed: Tensor
     is_kept: Tensor
-    """It is false for the patches that PixelPrune dropped, which have no result at all."""
+    """It is false for the patches that merge, and for those that PixelPrune dropped."""
     is_visible: Tensor
     """Whether the other patches of its group attend to it."""
     tracks: Sequence[tuple[Tensor, TileMemory | None]]
     """The `[T, P]` patches of each track, and the memory that it begins with or is to fill."""
+    merged: Tensor
+    """The share of each patch's view that merges away, as `Merging` takes it."""
 
 
 class Chain(NamedTuple):

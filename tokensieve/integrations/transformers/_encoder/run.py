@@ -113,12 +113,12 @@ def _run_encoders(
 
 def _skipping_calls(family: PromptFormat, skipping: Skipping) -> dict[str, SkippingCall]:
     """Prepare a call of the vision tower for each modality, if any patches may be skipped."""
-    if skipping.reuse is None and skipping.pixelprune is None and not skipping.always_runs:
+    if skipping.option is None and not skipping.always_runs:
         return {}
     if family.inputs.get(FEATURES):
         raise ValueError(
-            f"{'pixelprune' if skipping.reuse is None else 'reuse'} shortens the vision encoder's "
-            f"work, so inputs must hold the pixels, got {FEATURES} that are already encoded"
+            f"{skipping.option} shortens the vision encoder's work, so inputs must hold the "
+            f"pixels, got {FEATURES} that are already encoded"
         )
     if skipping.patch_cache is not None and len(family.ids) > 1:
         raise ValueError(

@@ -1,6 +1,7 @@
 """Decide from the pixels which patches a vision tower computes, as the model calls that tower."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ from torch.nn.functional import pad
 
 from tokensieve import patch_reuse, pixelprune
 from tokensieve._ops import Backend
-from tokensieve.integrations.transformers._encoder import tracks
+from tokensieve.integrations.transformers._encoder import dense_print, tracks
 from tokensieve.integrations.transformers._encoder.blocks import Spreading
+from tokensieve.integrations.transformers._encoder.merging import schedule
 from tokensieve.integrations.transformers._encoder.patch_cache import PatchCache
 from tokensieve.integrations.transformers._encoder.row_table import Subset
 from tokensieve.integrations.transformers._encoder.tower import Pass, Tower
@@ -20,9 +22,12 @@ from tokensieve.integrations.transformers._encoder.tracks import Medium, Track
 from tokensieve.integrations.transformers._encoder.twins import twin, twin_inside
 from tokensieve.integrations.transformers._families.layout import MediaLayout
 from tokensieve.integrations.transformers._transfers import to_host
+from tokensieve.reference.patch_reuse import as_rows
 
 # Normalised pixel values span at most about this much, so a larger threshold skips everything.
 _WIDEST_RANGE = 4
+# A change spreads, so that reuse computes about this many times the patches that it starts with.
+_SPREAD = 1.4
 
 
 class Skipping(NamedTuple):
@@ -41,6 +46,14 @@ class Skipping(NamedTuple):
     always_runs: bool = False
     """Whether the tower uses our attention even if it skips nothing, so that times compare."""
     patch_cache: PatchCache | None = None
+    merge: float | None = None
+    """The share of the patches that merge away. It applies where reuse does."""
+
+    @property
+    def option(self) -> str | None:
+        """The name of an option that shortens the encoder, if any is set."""
+        names = "reuse", "merge", "pixelprune"
+        return next((name for name in names if getattr(self, name) is not None), None)
 
     @property
     def spreading(self) -> Spreading:
@@ -61,6 +74,9 @@ class Skipping(NamedTuple):
 
     def reuses(self, layout: MediaLayout) -> bool:
         return self.reuse is not None and not self.drops(layout)
+
+    def merges(self, layout: MediaLayout) -> bool:
+        return bool(self.merge) and self.patch_cache is None and not self.drops(layout)
 
 
 @dataclass
@@ -151,9 +167,15 @@ class SkippingCall:
         skipping, tower = self.skipping, self.tower
         dropping = [x for x in media if skipping.drops(x.layout)]
         options = skipping.reuse or 0, tower.patch_size, skipping.backend
-        decisions = [*(x.compare(*options) for x in listed), *map(self._kept_tokens, dropping)]
+        may_merge = [x for x in media if skipping.merges(x.layout)]
+        decisions = [
+            *(x.compare(*options) for x in listed),
+            *map(self._kept_tokens, dropping),
+            *(dense_print.printed_share(as_rows(x.pixels, tower.patch_size)) for x in may_merge),
+        ]
         decisions = to_host(decisions if unpadded is None else [*decisions, unpadded])
         unpadded = None if unpadded is None else decisions.pop()
+        printed = [decisions.pop() for _ in may_merge][::-1]
 
         sizes = torch.tensor([x.patches.shape[1] for x in media for _ in x.patches])
         is_kept = torch.ones(int(sizes.sum()), dtype=torch.bool)
@@ -161,7 +183,7 @@ class SkippingCall:
             side = len(medium.grid) // kept.shape[1]
             kept = kept.repeat_interleave(side, 1).repeat_interleave(side, 2)
             is_kept[medium.patches[:, medium.grid]] = kept
-        is_visible = is_kept if unpadded is None else is_kept & unpadded.flatten()
+        is_visible = is_kept.clone() if unpadded is None else is_kept & unpadded.flatten()
         is_computed, is_compared = is_kept.clone(), torch.zeros_like(is_kept)
         for track, compared in zip(listed, decisions, strict=False):
             is_computed[track.patches] = track.computed(compared, is_visible)
@@ -169,16 +191,22 @@ class SkippingCall:
         for patches, _ in known:
             is_computed[patches], is_compared[patches] = False, True
 
+        merged = torch.full_like(is_kept, torch.nan, dtype=torch.float64)
+        for medium, shares in self._to_merge(may_merge, printed, is_computed):
+            listed = [track for track in listed if track.series != medium.series]
+            merged[medium.patches] = 0
+            patches = medium.patches[:, medium.grid.flatten()]
+            merged[patches] = shares[:, None] * is_visible[patches]
+            is_computed[medium.patches] = is_kept[medium.patches] = False
+            is_compared[medium.patches] = True
+
         remembers = any(track.memory for track in listed)
         if is_computed.all() and not (remembers or skipping.always_runs):
             found = Pass(forward(tower.module), is_computed.double(), {})
         else:
             chains = [*((x.patches, x.memory) for x in listed), *known]
-            subset, bounds = (
-                Subset(is_computed, is_kept, is_visible, chains),
-                pad(sizes.cumsum(0), (1, 0)),
-            )
-            found = tower.run(subset, skipping.spreading, bounds, forward)
+            subset = Subset(is_computed, is_kept, is_visible, chains, merged)
+            found = tower.run(subset, skipping.spreading, pad(sizes.cumsum(0), (1, 0)), forward)
         self.computed = [
             found.shares[x.patches[:, x.grid]]
             if skipping.drops(x.layout) or is_compared[x.patches[0, 0]]
@@ -186,6 +214,23 @@ class SkippingCall:
             for x in media
         ]
         return found
+
+    def _to_merge(
+        self, media: list[Medium], printed: list[Tensor], is_computed: Tensor
+    ) -> list[tuple[Medium, Tensor]]:
+        """Return the media that merge, each with the share that merges away of each of its views.
+
+        A series merges if that should leave fewer rows than reuse, which starts with `is_computed`.
+        """
+        merge, depth, planned = self.skipping.merge or 0, self.tower.depth, []
+        by_merging, by_reuse = Counter[Hashable](), Counter[Hashable]()
+        for medium, found in zip(media, printed, strict=True):
+            shares = [dense_print.limited(merge, x) for x in found.tolist()]
+            planned.append((medium, torch.tensor(shares, dtype=torch.float64)))
+            size, starts = medium.patches.shape[1], is_computed[medium.patches].sum(1).tolist()
+            by_merging[medium.series] += sum(sum(schedule(size, x, depth)) for x in shares)
+            by_reuse[medium.series] += depth * sum(min(round(_SPREAD * x), size) for x in starts)
+        return [(x, shares) for x, shares in planned if by_merging[x.series] < by_reuse[x.series]]
 
     def _kept_tokens(self, medium: Medium) -> Tensor:
         """Return PixelPrune's `[T, H, W]` mask of an image's tokens."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tokensieve.integrations.transformers._encoder.blocks import Blocks, Spreading
+from tokensieve.integrations.transformers._encoder.merging import Merging
 from tokensieve.integrations.transformers._encoder.row_table import RowTable, Subset
 from tokensieve.integrations.transformers._encoder.twins import twin, twin_inside
 from tokensieve.integrations.transformers._families.layout import MediaLayout
@@ -90,9 +91,13 @@ class Tower:
 
         `frame_bounds` has the patch at which each frame starts, followed by the number of patches.
         """
-        order, (is_computed, is_kept, is_visible, tracks) = self.order(), subset
-        subset = Subset(is_computed[order], is_kept[order], is_visible[order], tracks)
-        groups = self.groups(frame_bounds)
+        order, (is_computed, is_kept, is_visible, tracks, merged) = self.order(), subset
+        subset = Subset(
+            is_computed[order], is_kept[order], is_visible[order], tracks, merged[order]
+        )
+        groups, merging = self.groups(frame_bounds), None
+        if not merged.isnan().all():
+            merging = Merging(subset.merged, subset.is_visible, groups, spreading[1:])
         blocks = Blocks(
             RowTable(subset, self.depth),
             spreading,
@@ -100,6 +105,7 @@ class Tower:
             any(x is not frame_bounds for x in groups),
             {*self.blocks_read(), self.depth - 1},
             self.block_arguments,
+            merging,
         )
         tower = twin(self.module)
         layers = twin_inside(tower, self.blocks_path)
@@ -107,12 +113,16 @@ class Tower:
             block = twin_inside(layers, str(number))
             blocks.take_over(number, block, twin_inside(block, self.attention_name))
         output = call(tower)
-        if blocks.finished != self.depth:
+        if len(blocks.finished) != self.depth:
             raise TypeError(
-                "reuse and pixelprune cannot run this vision encoder, because something wraps it, "
-                "one of its blocks or an attention module, and calls the original. PEFT's "
-                "modules_to_save does that, as does a new `forward`. Merge or remove the wrapper"
+                "reuse, merge and pixelprune cannot run this vision encoder, because something "
+                "wraps it, one of its blocks or an attention module, and calls the original. "
+                "PEFT's modules_to_save does that, as does a new `forward`. Merge or remove the "
+                "wrapper"
             )
-        shares = torch.empty(len(is_kept), dtype=torch.float64)
-        shares[order] = blocks.table.blocks_computing.double() / self.depth
+        work = blocks.table.blocks_computing.double() / self.depth
+        if merging:
+            merging.note_work(work)
+        shares = torch.empty_like(work)
+        shares[order] = work
         return Pass(output, shares, blocks.outputs)

@@ -45,9 +45,15 @@ class Medium(NamedTuple):
         tiling = (self.layout.grids, self.layout.tile_columns) if self.tiles > 1 else None
         return self.tiles, tiling, self.grid.shape, self.pixels.shape[1:]
 
+    @property
+    def series(self) -> Hashable:
+        """What it is compared within: a video by itself, or a prompt's images of one size."""
+        return int(self.patches[0, 0]) if self.layout.is_video else (self.prompt, self.size)
+
 
 @dataclass
 class Track:
+    series: Hashable
     grid: Tensor
     memory: TileMemory | None
     parts: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -95,16 +101,14 @@ def arranged(
 ) -> list[Track]:
     """Return the tracks that have something to compare or to remember.
 
-    Without `memories`, a video is a track by itself, and images are compared within one prompt.
-    With them, all the media are of one stream.
+    With `memories`, all the media are of one stream.
     """
     tracks: dict[Hashable, Track] = {}
-    for number, medium in enumerate(media):
-        size, is_video = medium.size, medium.layout.is_video
-        owner = size if memories is not None else number if is_video else (medium.prompt, size)
-        remembered = (memories or {}).get(size)
+    for medium in media:
+        owner = medium.series if memories is None else medium.size
+        remembered = (memories or {}).get(medium.size)
         parts = zip(*(x.chunk(medium.tiles) for x in (medium.pixels, medium.patches)), strict=True)
         for tile, part in enumerate(parts):
-            track = Track(medium.grid, remembered[tile] if remembered else None)
+            track = Track(medium.series, medium.grid, remembered[tile] if remembered else None)
             tracks.setdefault((owner, tile), track).parts.append(part)
     return [x for x in tracks.values() if x.memory is not None or len(x.patches) > 1]

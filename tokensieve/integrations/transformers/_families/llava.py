@@ -45,7 +45,9 @@ class Llava(PromptFormat):
     def tower_kind(self) -> type[Tower]:
         kind = self.core.config.vision_config.model_type
         if kind not in _TOWERS:
-            raise TypeError(f"reuse needs a CLIP or SigLIP vision encoder, and this one is {kind}")
+            raise TypeError(
+                f"reuse and merge need a CLIP or SigLIP vision encoder, and this one is {kind}"
+            )
         return _TOWERS[kind]
 
     @property

@@ -38,18 +38,21 @@ def enable_pruning(model: nn.Module, /, **options: Any) -> None:
     by the answer. So it also works inside a `pipeline` or an evaluation harness. Calling this again
     replaces the options.
 
+    With none of `method`, `reuse` and `merge`, it turns on patch reuse, which drops no token. The
+    first time that this can skip next to nothing, as on a photo, a warning says what would help.
+
     Args:
         model: A model that can `generate`, as `AutoModelForImageTextToText` loads it.
         options: The keywords of `prune_inputs`, except that `patch_cache` goes to `generate`.
 
     Example::
 
-        enable_pruning(model, method="vidcom2", q=0.75, reuse=0.08)
+        enable_pruning(model)
         answer = model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
     """
     if options.get("patch_cache") is not None:
         raise TypeError("pass patch_cache to generate, so that the model holds nobody's pictures")
-    settings = replace(Settings.checked(**options), use_cache=None)  # Each call has its own.
+    settings = replace(Settings.or_default(**options), use_cache=None)  # Each call has its own.
     settings.require_fit(model)
     serve(model)
     vars(generator_of(model))[_SETTINGS] = settings

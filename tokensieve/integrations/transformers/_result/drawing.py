@@ -37,7 +37,8 @@ def draw_mask(
 ) -> "Image":
     """Draw an image or a video's frames, with the pruned tokens dimmed and reused patches in blue.
 
-    A patch's blue is in proportion to the share of the encoder's blocks that reused it.
+    A patch's blue is in proportion to the share of the encoder's blocks that reused it. A frame
+    that merged has an even blue, for the share of its rows that were gone.
 
     Args:
         pruned: What `prune_inputs` returned.
@@ -138,7 +139,7 @@ def _sheet(views: list[_View], columns: int) -> "Image":
         sheet.paste(picture, (x, y + CAPTION))
         caption = f"{view.label}, kept {int(view.kept.sum()):,} of {view.kept.numel():,}"
         if view.computed is not None:
-            caption += f", reused {1 - float(view.computed.mean()):.0%}"
+            caption += f", skipped {1 - float(view.computed.mean()):.0%}"
         ImageDraw.Draw(sheet).text((x, y + 2), caption, "white", ImageFont.load_default(15))
     return sheet
 

@@ -51,9 +51,9 @@ class PrunedInputs(UserDict[str, Any]):
     def computed(self) -> float:
         """The share of the patches that the vision encoder computed, from 0 to 1.
 
-        It is the mean over the encoder's blocks, since later blocks compute more under `reuse`.
-        It counts what `reuse` had something to compare with, and the images if the method was
-        PixelPrune. With none of those, it is 1.
+        It is the mean over the encoder's blocks, since later blocks compute more under `reuse` and
+        less under `merge`. It counts what merged, what `reuse` had something to compare with, and
+        the images if the method was PixelPrune. With none of those, it is 1.
         """
         shares = [x.computed.flatten() for x in self._media if x.computed is not None]
         return float(torch.cat(shares).mean()) if shares else 1.0
