@@ -71,8 +71,8 @@ def test_the_generated_questions_with_a_method_of_ones_own_and_a_plot(capsys):
     assert (pair["group"], pair["tokens"], results["finished"]) == ("moving camera", 8 * 16, True)
     kl, kept = column(pair, "kl"), column(pair, "kept")
     assert kl["mine.py:like_vidcom2"] == kl["VidCom2"] != kl["EVS"]
-    assert [*kept.values()][:5] == [128, 0, 64, 32, 128]
-    assert {*[*kept.values()][5:]} == {32}
+    assert [*kept.values()][:6] == [128, 0, 64, 32, 128, 128]
+    assert {*[*kept.values()][6:]} == {32}
     assert column(time, "seconds").keys() == kl.keys()
     with Image.open("out.png") as picture:
         assert picture.format == "PNG"

@@ -112,9 +112,9 @@ def encoder_runs(monkeypatch):
 def examiner_of(kind, medium):
     """The thresholds are so high that they skip patches even of noise."""
     listed = (
-        settings.for_images([0.75], 4, {})
+        settings.for_images([0.75], 4, 0.5, {})
         if medium == "image"
-        else settings.for_videos([0.5], {"reuse": 4}, {})
+        else settings.for_videos([0.5], {"reuse": 4}, 0.5, {})
     )
     return measuring.Examiner(
         vlms.load(kind)[0],
@@ -130,7 +130,7 @@ def examiner_of(kind, medium):
 def test_a_later_question_scores_as_prune_inputs_does_with_no_encoder(kind, medium, encoder_runs):
     examiner = examiner_of(kind, medium)
     examiner.answer(Question(Path(), "First"), 1)
-    assert len(encoder_runs) == (3 if medium == "image" else 2)
+    assert len(encoder_runs) == (4 if medium == "image" else 3)
     encoder_runs.clear()
     variants = examiner.answer(Question(Path(), "And another"), 3)["variants"]
     assert not encoder_runs

@@ -75,11 +75,11 @@ def test_a_bad_line_is_named_and_blank_lines_count(tmp_path, line, message):
 
 def test_generated_questions_follow_the_seed_and_are_balanced():
     def asked(seed):
-        return [x[:-1] for x in islice(generated.questions(Path(), seed, 6), 216)]
+        return [x[:-1] for x in islice(generated.questions(Path(), seed, 6), 324)]
 
     assert asked(0) == asked(0) != asked(1)
     found = [Question(*x) for x in asked(0)]
-    assert list(Counter(x.group for x in found).values()) == [36] * 6
+    assert list(Counter(x.group for x in found).values()) == [36] * 9
     last = Counter((x.group, x.answers[0].isdigit()) for x in found if x.kind == generated.ORDER)
     assert list(last.values()) == [6] * 6
     edits = Counter((x.group, x.kind) for x in found if x.group in generated.EDITED)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tokensieve import _ops, patch_reuse
+from tokensieve import _ops, patch_merge, patch_reuse
 from tokensieve._console import CommandError, say, show
 from tokensieve.cli import _common
 from tokensieve.integrations.transformers import _methods, draw_mask
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=(*_methods.NAMES, "none"),
         default="vidcom2",
         help="how tokens are chosen; evs takes only a video, pixelprune takes only a photo, and "
-        "none is for --reuse alone (default: %(default)s)",
+        "none is for --reuse or --merge alone (default: %(default)s)",
     )
     budget = parser.add_mutually_exclusive_group().add_argument
     budget("-q", type=float, help=f"the fraction of tokens to prune (default: {DEFAULT_Q})")
@@ -42,6 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TOLERANCE",
         help="also encode a patch whose attention output moved by more than this share of its norm "
         f"(default: {patch_reuse.TOLERANCE})",
+    )
+    add(
+        "--merge",
+        type=float,
+        nargs="?",
+        const=patch_merge.SHARE,
+        metavar="SHARE",
+        help="merge alike patches in the encoder, until this share of them is gone (%(const)s)",
     )
     add("--threshold", type=float, help="the difference that pixelprune ignores (default: 0)")
     add("--frames", type=int, default=8, metavar="N", help="frames of a video (default: 8)")
@@ -91,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _settings(arguments: argparse.Namespace, backend: str) -> Settings:
-    names = "q", "keep", "reuse", "reuse_tolerance", "threshold"
+    names = "q", "keep", "reuse", "reuse_tolerance", "merge", "threshold"
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     method = None if arguments.method == "none" else arguments.method
     if method in _methods.BUDGETED and arguments.keep is None:
@@ -113,10 +121,11 @@ def about_an_option(error: ValueError) -> CommandError:
 def _require_work(arguments: argparse.Namespace, is_video: bool) -> None:
     """Refuse options that would do nothing to this kind of input."""
     method, path, reuses = arguments.method, arguments.input, arguments.reuse is not None
-    if not is_video and method in ("evs", "none"):
+    merges = arguments.merge is not None
+    if not is_video and (method == "evs" or (method == "none" and not merges)):
         name = "evs" if method == "evs" else "--reuse"
         raise CommandError(f"{name} compares a video's frames, and {path} is a photo")
-    if is_video and method == "pixelprune" and not reuses:
+    if is_video and method == "pixelprune" and not (reuses or merges):
         raise CommandError(f"pixelprune takes a photo, and {path} is a video: try --reuse")
 
 
@@ -124,8 +133,8 @@ def _validate(arguments: argparse.Namespace) -> None:
     method, has_budget = arguments.method, (arguments.q, arguments.keep) != (None, None)
     if has_budget and method not in _methods.BUDGETED:
         raise CommandError(f"--method {method} takes no -q or --keep")
-    if method == "none" and arguments.reuse is None:
-        raise CommandError("--method none needs --reuse, or there is nothing to skip")
+    if method == "none" and arguments.reuse is None and arguments.merge is None:
+        raise CommandError("--method none needs --reuse or --merge, or there is nothing to skip")
     if arguments.reuse_tolerance is not None and arguments.reuse is None:
         raise CommandError("--reuse-tolerance needs --reuse")
     if method != "pixelprune" and arguments.threshold is not None:

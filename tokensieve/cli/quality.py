@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokensieve import patch_reuse
+from tokensieve import patch_merge, patch_reuse
 from tokensieve._console import CommandError, show, write_file
 from tokensieve.cli import _common, prune
 from tokensieve.evaluation.quality import progress, tables
@@ -25,7 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source("--clip", action="store_true", help="only the generated questions on the bundled clip")
     source("--group", nargs="+", metavar="NAME", help="only these groups of generated questions")
     source("--show", type=Path, metavar="FILE", help="measure nothing, and print a results file")
-    add("--pairs", type=int, metavar="N", help="the first N questions (default: all, or 216)")
+    add(
+        "--pairs",
+        type=int,
+        metavar="N",
+        help="the first N questions (default: all, or 36 of each group)",
+    )
     add("--seed", type=int, default=0, help="of the generated questions (default: 0)")
     add("--frames", type=int, default=8, metavar="N", help="frames of a video (default: 8)")
 
@@ -55,6 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=patch_reuse.TOLERANCE,
         metavar="TOLERANCE",
         help="patch reuse's tolerance (default: %(default)s)",
+    )
+    add(
+        "--merge",
+        type=float,
+        default=patch_merge.SHARE,
+        metavar="SHARE",
+        help="the share of the patches that merge away (default: %(default)s)",
     )
     add("--threshold", type=float, default=0.1, help="PixelPrune's threshold (default: 0.1)")
     add(
@@ -91,7 +103,8 @@ def _validate(arguments: argparse.Namespace) -> None:
     if wrong := [q for q in arguments.q if not 0 <= q < 1]:
         raise CommandError(f"-q must be a fraction in [0, 1), got {wrong[0]:g}")
     try:
-        options = {x: getattr(arguments, x) for x in ("threshold", "reuse", "reuse_tolerance")}
+        names = "threshold", "reuse", "reuse_tolerance", "merge"
+        options = {name: getattr(arguments, name) for name in names}
         Settings.checked("pixelprune", **options).skipping.require_normalised()
     except ValueError as error:
         raise prune.about_an_option(error) from error

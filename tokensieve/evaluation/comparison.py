@@ -45,7 +45,7 @@ def _answers(
     model, skipping, unpruned = vlm.model, settings.skipping, Settings.checked(use_cache=True)
     settings.require_fit(model)
     on_gpu = vlm.device.type == "cuda"
-    skips = skipping.reuse is not None or skipping.pixelprune is not None
+    skips = skipping.option is not None
     # A GPU loads and compiles kernels for each request. A CPU only has to touch the weights.
     say("Warming up on another input of the same size")
     for each in (unpruned, to_time) if on_gpu else (to_time,):

@@ -63,11 +63,11 @@ Scene = Callable[[Random, int], Iterator[Image.Image]]
 
 def still_camera(random: Random, frames: int) -> Iterator[Image.Image]:
     """A ball rolls across a photo, and every frame has its own sensor noise."""
-    background, height = _photo(random), random.randrange(300, 440)
+    background, height = photo(random.choice(BACKGROUNDS), FRAME), random.randrange(300, 440)
     for across in np.linspace(40, FRAME[0] - 40, frames):
         frame = background.copy()
         ImageDraw.Draw(frame).circle((float(across), height), 24, fill="orange")
-        yield _with_noise(frame, SENSOR_NOISE, random)
+        yield with_noise(frame, SENSOR_NOISE, random)
 
 
 def moving_camera(random: Random, frames: int) -> Iterator[Image.Image]:
@@ -78,7 +78,7 @@ def moving_camera(random: Random, frames: int) -> Iterator[Image.Image]:
         first, last = random.sample([0, 240], 2)
         for left, shot in zip(np.linspace(first, last, frames), shots, strict=False):
             view = shot.to_image().resize(FRAME, box=(left, 30, left + 400, 330))
-            yield _with_noise(view, SENSOR_NOISE, random)
+            yield with_noise(view, SENSOR_NOISE, random)
 
 
 def screen_recording(random: Random, frames: int) -> Iterator[Image.Image]:
@@ -136,7 +136,7 @@ def edited_clip(path: Path, is_filmed: bool, seed: int = 0, frames: int = 8) -> 
     The panel is a window on a screen, or a sign before a camera with sensor noise.
     """
     random, (old, new, size, in_place) = Random(f"edited {seed}"), edit(seed)
-    panel, font = _photo(random), ImageFont.load_default(size)
+    panel, font = photo(random.choice(BACKGROUNDS), FRAME), ImageFont.load_default(size)
     left, top = random.randrange(20, 160), random.randrange(20, 140)
     draw = ImageDraw.Draw(panel)
     draw.rectangle((left, top, left + 460, top + 320), fill="white")
@@ -146,7 +146,7 @@ def edited_clip(path: Path, is_filmed: bool, seed: int = 0, frames: int = 8) -> 
     def showing(text: str, y: int) -> Image.Image:
         frame = panel.copy()
         ImageDraw.Draw(frame).text((x, y), text, fill="black", font=font)
-        return _with_noise(frame, SENSOR_NOISE, random) if is_filmed else frame
+        return with_noise(frame, SENSOR_NOISE, random) if is_filmed else frame
 
     before, after = (old, lines[0]), (new, lines[0] if in_place else lines[1])
     _write_clip(path, (showing(*(before if n < frames // 3 else after)) for n in range(frames)))
@@ -170,13 +170,13 @@ def form(path: Path, seed: int = 0) -> None:
         top = 140 + 150 * row + random.randrange(70)
         draw.text((left, top), f"{name.capitalize()}: {value}", fill="black", font=font)
         draw.line((left, top + 32, left + 280, top + 32), fill="gray")
-    _with_noise(page, SCANNER_NOISE, random).save(path)
+    with_noise(page, SCANNER_NOISE, random).save(path)
 
 
-def _photo(random: Random) -> Image.Image:
-    photos = importlib.resources.files("skimage") / "data"
-    with Image.open(str(photos / random.choice(BACKGROUNDS))) as photo:
-        return ImageOps.fit(photo.convert("RGB"), FRAME)
+def photo(name: str, size: tuple[int, int], centre: float = 0.5) -> Image.Image:
+    """Return one of scikit-image's photos, cropped at a share `centre` of its height."""
+    with Image.open(str(importlib.resources.files("skimage") / "data" / name)) as file:
+        return ImageOps.fit(file.convert("RGB"), size, centering=(0.5, centre))
 
 
 def _write_clip(path: Path, frames: Iterable[Image.Image]) -> None:
@@ -189,7 +189,7 @@ def _write_clip(path: Path, frames: Iterable[Image.Image]) -> None:
         file.mux(stream.encode())
 
 
-def _with_noise(picture: Image.Image, deviation: float, random: Random) -> Image.Image:
+def with_noise(picture: Image.Image, deviation: float, random: Random) -> Image.Image:
     pixels = np.asarray(picture)
     noise = np.random.default_rng(random.getrandbits(64)).normal(0, deviation, pixels.shape)
     return Image.fromarray((pixels + noise).round().clip(0, 255).astype(np.uint8))

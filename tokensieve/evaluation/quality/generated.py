@@ -4,13 +4,13 @@ The wording is one that SmolVLM2-256M answers well above chance. It cannot tell 
 "first" or "second", for example, but it can tell which one is at the end.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from random import Random
 
-from tokensieve.evaluation.quality import drawing
+from tokensieve.evaluation.quality import drawing, stills
 from tokensieve.evaluation.quality.questions import Question
 
 ON_THE_CLIP, FORMS = "moving camera", "forms"
@@ -21,9 +21,13 @@ SCENES = {
 }
 EDITED = EDITED_SCREEN, EDITED_SIGN = "edited screen", "edited sign"
 VIDEO_GROUPS = (*SCENES, *EDITED)
-GROUPS = (*VIDEO_GROUPS, FORMS)
+PHOTOS, PAGES, CHARTS = "photos", "dense pages", "charts"
+IMAGE_GROUPS = (FORMS, PHOTOS, PAGES, CHARTS)
+GROUPS = (*VIDEO_GROUPS, *IMAGE_GROUPS)
 EVENT, ORDER, FIELD = "brief event", "order of events", "field of a form"
 CHANGED, VANISHED = "changed value", "vanished text"
+SUBJECT, LABEL, OBJECT, COUNTING = "subject", "small print", "small object", "counting"
+LINE, BAR = "line of a page", "bar of a chart"
 WORD = "Which English word is written in capital letters? Answer with one word."
 NUMBER = "What three-digit number is shown? Answer briefly."
 LAST = "What text is shown at the end of the video? Answer briefly."
@@ -36,14 +40,18 @@ def questions(folder: Path, seed: int, frames: int) -> Iterator[Question]:
     A medium is written into `folder` only when its question's `draw` is called.
     """
     seeds = count(seed << 32)
-    edits = {group: _about_edits(folder, group, seed, frames) for group in EDITED}
+    endless = [_about_edits(folder, group, seed, frames) for group in EDITED]
+    for about in (_about_a_photo, _about_a_page, _about_a_chart):
+        endless.append(
+            chain.from_iterable(map(partial(about, folder), count(1), count(seed << 32)))
+        )
     for number in count(1):
         # A round takes three seeds, so the word and the number take turns to come first.
         for group, own in zip(SCENES, seeds, strict=False):
             yield from _about_a_clip(folder / f"{group} {number}.mp4", group, own, frames)
         yield from _about_a_form(folder / f"form {number}.jpg", own)
-        for about_edits in edits.values():
-            yield from islice(about_edits, 3)
+        for asked in endless:
+            yield from islice(asked, 3)
 
 
 def _about_a_clip(path: Path, group: str, seed: int, frames: int) -> Iterator[Question]:
@@ -70,3 +78,40 @@ def _about_a_form(path: Path, seed: int) -> Iterator[Question]:
     for name, value in Random(seed).sample([*drawing.fields(seed).items()], 3):
         text = f"What is the {name} on the form? Answer briefly."
         yield Question(path, text, (value,), (), FORMS, FIELD, draw=draw)
+
+
+def _about_a_photo(folder: Path, number: int, seed: int) -> Iterator[Question]:
+    path, drawn = folder / f"photo {number}.jpg", stills.details(seed)
+    draw = partial(stills.busy_photo, path, seed)
+
+    def ask(text: str, right: Sequence[str], kind: str, among: Sequence[str] = ()) -> Question:
+        wrong = tuple(x for x in among if x not in right)
+        return Question(path, text, tuple(right), wrong, PHOTOS, kind, draw=draw)
+
+    for text, answers in stills.SUBJECTS[drawn.background].items():
+        yield ask(f"{text} Answer briefly.", answers.split(), SUBJECT)
+    yield ask(WORD, [drawn.word], LABEL)
+    yield ask(NUMBER, [drawn.number], LABEL)
+    text = "What colour is the small triangle? Answer with one word."
+    yield ask(text, [drawn.colour], OBJECT, stills.COLOURS)
+    text = "How many white stars are there? Answer with a number."
+    yield ask(text, [str(drawn.stars), stills.COUNTS[drawn.stars - 2]], COUNTING)
+
+
+def _about_a_page(folder: Path, number: int, seed: int) -> Iterator[Question]:
+    path = folder / f"page {number}.jpg"
+    draw = partial(stills.dense_page, path, seed)
+    for name, value in Random(seed).sample([*drawing.fields(seed).items()], 6):
+        text = f"What is the {name} on the page? Answer briefly."
+        yield Question(path, text, (value,), (), PAGES, LINE, draw=draw)
+
+
+def _about_a_chart(folder: Path, number: int, seed: int) -> Iterator[Question]:
+    path, bars = folder / f"chart {number}.png", stills.bars(seed)
+    draw, ranked = partial(stills.chart, path, seed), sorted(bars, key=bars.__getitem__)
+    for label in Random(seed).sample([*bars], 4):
+        text = f"What is the value of {label}? Answer with the number."
+        yield Question(path, text, (str(bars[label]),), (), CHARTS, BAR, draw=draw)
+    for word, label in (("lowest", ranked[0]), ("highest", ranked[-1])):
+        text, others = f"Which country has the {word} sales? Answer briefly.", bars.keys() - {label}
+        yield Question(path, text, (label,), tuple(sorted(others)), CHARTS, BAR, draw=draw)

@@ -76,16 +76,16 @@ def from_seed(arguments: argparse.Namespace, folder: Path, with_video: bool) -> 
     if unknown := [name for name in named if name not in generated.GROUPS]:
         names = ", ".join(map(repr, generated.GROUPS))
         raise CommandError(f"--group must be among {names}, got {unknown[0]!r}")
-    if not with_video and set(named) - {generated.FORMS}:
+    if not with_video and set(named) - set(generated.IMAGE_GROUPS):
         option = "--clip" if arguments.clip else "a --group of videos"
         raise CommandError(
             f"{option} needs a model that takes video, and {arguments.model} does not"
         )
-    wanted = set(named or (generated.GROUPS if with_video else [generated.FORMS]))
+    wanted = set(named or (generated.GROUPS if with_video else generated.IMAGE_GROUPS))
     usual = ASKED_IN_A_GROUP * len(wanted)
     asked = generated.questions(folder, arguments.seed, arguments.frames)
     return [
-        Planned(question, question.group != generated.FORMS, f"seed {arguments.seed}")
+        Planned(question, question.group in generated.VIDEO_GROUPS, f"seed {arguments.seed}")
         for question in islice((x for x in asked if x.group in wanted), arguments.pairs or usual)
     ]
 

@@ -104,6 +104,7 @@ class _Run:
             "answer_tokens": self._most_tokens,
             **{name: getattr(arguments, name) for name in ("frames", "q", "reuse", "threshold")},
             "reuse_tolerance": f"{arguments.reuse_tolerance:g}",  # JSON has no infinity.
+            "merge": arguments.merge,
             "settings": arguments.setting and sorted(set(arguments.setting)),
             # A method that was edited, or a model that was trained on, must not reuse old answers.
             "methods": {text: planning.digest(file) for text, file in files.items()},
@@ -131,8 +132,8 @@ class _Run:
         arguments, qs = self.arguments, list(dict.fromkeys(self.arguments.q))
         reuse = {"reuse": arguments.reuse, "reuse_tolerance": arguments.reuse_tolerance}
         wanted = {
-            True: settings.for_videos(qs, reuse, self.own) * self.vlm.takes_video,
-            False: settings.for_images(qs, arguments.threshold, self.own),
+            True: settings.for_videos(qs, reuse, arguments.merge, self.own) * self.vlm.takes_video,
+            False: settings.for_images(qs, arguments.threshold, arguments.merge, self.own),
         }
         if arguments.setting:
             wanted = _named(wanted, arguments.setting)

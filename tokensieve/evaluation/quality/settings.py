@@ -22,21 +22,27 @@ class Setting:
         return float(self.options.get("q", 0))
 
 
-def for_videos(qs: Sequence[float], reuse: Mapping[str, float], own: OwnMethods) -> list[Setting]:
+def for_videos(
+    qs: Sequence[float], reuse: Mapping[str, float], merge: float, own: OwnMethods
+) -> list[Setting]:
     """`reuse` has the keywords of patch reuse."""
     methods: dict[str, Mapping[str, Any]] = {
         "EVS": {"method": "evs"},
         "EVS, keep_last": {"method": "evs", "keep_last": True},
         "reuse and VidCom2": {"method": "vidcom2", **reuse},
     }
-    whole = Setting("reuse", reuse)
-    return [*_without_a_library("frames"), whole, *_with_a_budget(qs, methods, own)]
+    whole = Setting("reuse", reuse), Setting("merge", {"merge": merge})
+    return [*_without_a_library("frames"), *whole, *_with_a_budget(qs, methods, own)]
 
 
-def for_images(qs: Sequence[float], threshold: float, own: OwnMethods) -> list[Setting]:
+def for_images(
+    qs: Sequence[float], threshold: float, merge: float, own: OwnMethods
+) -> list[Setting]:
     options = {"method": "pixelprune", "threshold": threshold}
     return [
         *_without_a_library("resolution"),
+        Setting("merge", {"merge": merge}),
+        Setting("merge at 1/2 of the resolution", {"merge": merge}, share=1 / 2),
         Setting("PixelPrune", options),
         Setting("PixelPrune, keep_last", options | {"keep_last": True}),
         *_with_a_budget(qs, {}, own),
