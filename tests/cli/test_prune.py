@@ -205,6 +205,25 @@ def test_questions_that_the_model_cannot_take(vlm):
         vlm.require_askable(clip, "Why? " * 9000, 128)
 
 
+@pytest.mark.model
+def test_too_many_frames_are_refused_before_they_are_decoded(monkeypatch, capsys):
+    monkeypatch.delattr(_video, "read")
+    monkeypatch.delattr(VisionLanguageModel, "process")
+    assert main(["prune", str(BUNNY), "--ask", "What?", "--frames", "256"]) == 2
+    assert capsys.readouterr().err.endswith("the model takes 8,064: lower --frames\n")
+
+
+def test_a_qwen_gets_all_of_a_long_screenshot_and_a_single_frame(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(comparison, "MAX_NEW_TOKENS", 1)
+    Image.new("RGB", (16, 3072)).save(page := tmp_path / "page.png")
+    options = ["--ask", "What?", "--model", tiny("qwen2_vl"), "--picture", str(tmp_path / "a.png")]
+    for medium, tokens in [(page, 192), (write_video(tmp_path / "a.mp4", 1, (64, 64)), 16)]:
+        assert main(["prune", str(medium), *options]) == 0
+        assert f" tokens:  {tokens} -> " in capsys.readouterr().out
+
+
 def test_the_defaults():
     parser = argparse.ArgumentParser()
     prune.add_arguments(parser)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.cli.media import write_video
 from tests.evaluation.models import save
 from tests.integrations import vlms
 from tokensieve.cli import main
+from tokensieve.evaluation.media import video
 from tokensieve.evaluation.quality import tables
 from tokensieve.evaluation.quality.measuring import Examiner
 from tokensieve.perf.harness import results_file
@@ -146,7 +148,7 @@ def test_only_what_changed_is_measured_again_and_nothing_is_lost(answered, capsy
     assert main(command) == 130
     before = load()
     assert main([*command, "--dtype", "bfloat16"]) == 2
-    assert "unfinished run that differs in its dtype" in capsys.readouterr().err
+    assert 'differs in its dtype, "float32" against "bfloat16"' in capsys.readouterr().err
     assert load() == before
 
     assert main([*command, "--only", "answers"]) == 0
@@ -163,8 +165,68 @@ def test_only_what_changed_is_measured_again_and_nothing_is_lost(answered, capsy
     Image.new("RGB", (64, 64)).save("photo.png")
     assert main(command) == 0
     Path("mine.py").write_text(OWN + "# Edited.", "utf-8")
-    assert main(command) == 0
+    assert main(command) == 2
+    assert main([*command, "--overwrite"]) == 0
     assert answered[2:] == ["B", "A", "A"]
+    assert load()["spare"] == {"pairs": [], "times": []}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text.replace('"frames": 8', '"frames": 9'), "differs in its frames"),
+        (lambda text: text.replace('"version": 2,', '"version": 2,,'), "is not JSON"),
+        (lambda text: text.replace('"version": 2', '"version": 1'), "is of version 1"),
+        (lambda text: text.replace('"version": 2', '"version": 9'), "must have the format"),
+        (lambda text: text.replace('"kl"', '"lk"'), "is damaged"),
+        (lambda text: '{"my": "notes"}', "must have the format"),
+    ],
+)
+def test_a_file_that_cannot_go_on_is_replaced_only_on_request(capsys, spoil, message):
+    save("qwen2_vl")
+    ask(PHOTO)
+    command = [*ON_MY_DATA, "--json", "out.json", "--setting", "random", "--timed", "0"]
+    (file := Path("out.json")).touch()  # An empty file has nothing to lose.
+    assert main(command) == 0
+    file.write_text(spoiled := spoil(file.read_text("utf-8")), "utf-8")
+    assert main(command) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert main([*command, "--overwrite", "--data", "gone"]) == 2
+    assert file.read_text("utf-8") == spoiled
+    assert main([*command, "--overwrite"]) == 0
+    assert load()["finished"]
+
+
+def test_no_output_replaces_an_input(capsys):
+    save("qwen2_vl")
+    Path("later.png").write_bytes(Path("photo.png").read_bytes())
+    ask(PHOTO, PHOTO | {"media": "later.png"})
+    command = [*ON_MY_DATA, "--pairs", "1", "--setting", "random", "--overwrite"]
+    assert main([*command, "--json", "out.json"]) == 0
+    before = {file: file.read_bytes() for file in Path().glob("*.*")}
+    for arguments in (
+        [*command, "--plot", "photo.png"],
+        [*command, "--plot", "model/../later.png"],
+        [*command, "--json", "photo.png"],
+        [*command, "--json", "mine.py", "--method", "mine.py:like_vidcom2"],
+        ["quality", "--show", "out.json", "--plot", "photo.png"],
+    ):
+        assert main(arguments) == 2
+        assert "would overwrite" in capsys.readouterr().err.splitlines()[-1]
+    assert before == {file: file.read_bytes() for file in Path().glob("*.*")}
+
+
+def test_more_rounds_time_a_question_again_and_keep_the_earlier_times():
+    save("qwen2_vl")
+    ask(PHOTO)
+    command = [*ON_MY_DATA, "--json", "out.json", "--setting", "random"]
+    assert main(command) == 0
+    (first,) = load()["times"]
+    assert [len(x["pairs"]) for x in first["variants"][1:]] == [2, 2]
+    assert main([*command, "--rounds", "1"]) == 0
+    assert load()["times"] == [first]
+    assert main([*command, "--rounds", "3"]) == 0
+    assert ([x["rounds"] for x in load()["times"]], load()["spare"]["times"]) == ([3], [first])
 
 
 @pytest.mark.parametrize(
@@ -175,6 +237,7 @@ def test_only_what_changed_is_measured_again_and_nothing_is_lost(answered, capsy
         (PHOTO | {"media": "mine.py"}, "mine.py: "),
         (CLIP | {"group": "images"}, "has both images and videos"),
         (CLIP, "model takes no video"),
+        (PHOTO | {"question": "?" * 3000}, "the prompt needs 3,016 tokens"),
         (PHOTO | {"question": "<image> What?"}, "must not contain <image>"),
     ],
 )
@@ -190,18 +253,26 @@ def test_a_bad_line_is_named_before_the_model_loads(capsys, line, message):
     assert not Path("out.json").exists()
 
 
-def test_a_prompt_that_is_too_long_is_named_and_the_earlier_answers_stay(capsys):
-    save("llava")
-    ask(PHOTO, PHOTO | {"question": "?" * 3000})
-    assert main([*ON_MY_DATA, "--json", "out.json"]) == 2
-    assert "line 2: the prompt needs 3,016 tokens" in capsys.readouterr().err
-    assert len(load()["pairs"]) == 1
+def test_a_clip_that_is_too_long_is_refused_before_its_frames_are_decoded(monkeypatch, capsys):
+    save("qwen2_vl")
+    Path("model/model.safetensors").unlink()
+    monkeypatch.delattr(video, "read")
+    ask(PHOTO, CLIP)
+    room = json.loads(Path("model/config.json").read_text())["text_config"][
+        "max_position_embeddings"
+    ]
+    options = ["--model", "model", "--frames", "12", "--answer-tokens", str(room - 90)]
+    for source, name in [(["--data", "mine.jsonl"], "line 2"), (["--clip"], "camera 1.mp4")]:
+        assert main(["quality", *source, *options]) == 2
+        (said,) = capsys.readouterr().err.splitlines()[-1:]
+        assert re.search(rf"{name}: the prompt needs [\d,]+ tokens and the model takes 90:", said)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--pairs 0", "--pairs must be at least 1"),
+        ("--rounds 0", "--rounds must be at least 1"),
         ("--timed -1", "--timed must be at least 0"),
         ("-q 0.5 75", "-q must be a fraction in [0, 1), got 75"),
         ("--reuse 10", "--reuse must be at most 4"),

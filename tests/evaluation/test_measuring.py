@@ -5,6 +5,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from tokensieve import patch_attention
 from tokensieve.cli.prune import DEFAULT_MODEL
 from tokensieve.evaluation import request
 from tokensieve.evaluation.media import video
-from tokensieve.evaluation.quality import drawing, generated, measuring, settings
+from tokensieve.evaluation.quality import drawing, generated, measuring, settings, summary
 from tokensieve.evaluation.quality.questions import Question
 from tokensieve.evaluation.quality.settings import Setting
 from tokensieve.evaluation.vlm import VisionLanguageModel
@@ -162,7 +163,30 @@ def timed_by_counting(monkeypatch, examiner, events):
         return answer(*arguments)._replace(encoding=len(events), choosing=0, prefill=0)
 
     monkeypatch.setattr(request, "answer", counted)
-    return [time["seconds"] for time in examiner.time(Question(Path(), "What"))]
+    return [time["seconds"] for time in examiner.time(Question(Path(), "What"), 1)["variants"]]
+
+
+@pytest.mark.parametrize("count", [2, 3, 6])
+def test_each_setting_is_timed_next_to_the_unpruned_model_on_either_side_in_turn(
+    monkeypatch, count
+):
+    """The machine slows by 1% with each request, and setting n takes 1 / (n + 1) of the time."""
+    examiner, shares = examiner_of("qwen2_vl", "video4"), []
+    examiner.settings = [Setting(str(n), share=1 / (n + 1)) for n in range(count)]
+    examiner.process = lambda _, share: share
+
+    def answer(model, share, *_):
+        shares.append(share)
+        return SimpleNamespace(first_token=share * 1.01 ** len(shares))
+
+    monkeypatch.setattr(request, "warm_up", lambda *_: None)
+    monkeypatch.setattr(request, "answer", answer)
+    variants = examiner.time(Question(Path(), "What"), 4)["variants"]
+    assert shares.count(1) == 4 * (count // 2)
+    for gain, variant in enumerate(variants[1:], 2):
+        drift = [round(math.log(plain / own / gain, 1.01), 2) for plain, own in variant["pairs"]]
+        assert drift in ([1, -1, 1, -1], [-1, 1, -1, 1])
+        assert summary.speedup(variant["pairs"], count).mean == pytest.approx(gain, rel=1e-4)
 
 
 def test_each_time_includes_a_run_of_the_encoder(monkeypatch):

@@ -29,9 +29,13 @@ def results(count, unpruned=0, no_picture=None, **settings):
         record | {"variants": [variant(name, n >= wrong) for name, (wrong, _) in settings.items()]}
         for n in range(count)
     ]
+
+    def timed(name, seconds, slowness):
+        pairs = {} if name == "unpruned" else {"pairs": [[8 * slowness, seconds * slowness]] * 2}
+        return {"method": name, "q": 0, "seconds": seconds * slowness, **pairs}
+
     times = [
-        record
-        | {"variants": [{"method": x, "q": 0, "seconds": s * k} for x, (_, s) in settings.items()]}
+        record | {"rounds": 2, "variants": [timed(x, s, k) for x, (_, s) in settings.items()]}
         for k in (0.5, 1, 100)
     ]
     run = {"dtype": "float32", "frames": 8, "reuse": 0.08}
@@ -60,7 +64,7 @@ def test_the_paired_interval_covers_the_true_difference(won, lost):
 
 def test_the_verdict_names_the_fastest_that_is_not_clearly_worse():
     text = verdict(100, fast=(20, 1), good=(1, 2), slow=(0, 4))
-    assert "is **good**. Its first token comes 4.0× as soon" in text
+    assert "is **good**. Its first token comes 4.0× as soon (4.0 to 4.0)" in text
     assert text.endswith("it answers 99 of 100 rightly, against 100.")
 
 
@@ -83,11 +87,61 @@ def test_there_is_no_recommendation_from_noise():
     assert verdict(50, 24, 26, good=(24, 1)).startswith("These questions cannot tell")
 
 
+@pytest.mark.parametrize(
+    ("freedom", "coverage", "t"),
+    [
+        (1, 0.95, 12.706),
+        (1, 0.999, 636.62),
+        (5, 0.99, 4.032),
+        (30, 0.95, 2.042),
+        (5000, 0.95, 1.96),
+    ],
+)
+def test_students_t(freedom, coverage, t):
+    assert summary.student(freedom, coverage) == pytest.approx(t, rel=1e-3)
+
+
+def noisy_verdicts(gain, noise, pairs, trials):
+    """Twelve settings are always right, and only the first is faster, by `gain`."""
+    made = results(30, **{f"setting {n}": (0, 8) for n in range(12)})
+    random, variants = np.random.default_rng(0), made["times"][0]["variants"][2:]
+    del made["times"][1:]
+    for _ in range(trials):
+        for number, variant in enumerate(variants):
+            seconds = np.exp(noise * random.standard_t(4, (pairs, 2)))
+            variant["pairs"] = (seconds / [1, 1 if number else gain]).tolist()
+        yield summary.verdict(summary.by_group(made)["clips"])
+
+
+@pytest.mark.parametrize(("noise", "pairs"), [(0.1, 2), (0.1, 6), (0.5, 6)])
+def test_the_best_of_many_noisy_times_is_not_named_as_a_gain(noise, pairs):
+    named = [text for text in noisy_verdicts(1, noise, pairs, 100) if "**" in text]
+    assert len(named) <= 2
+
+
+def test_a_real_gain_is_named_through_the_noise():
+    assert all("is **setting 0**" in text for text in noisy_verdicts(3, 0.1, 6, 20))
+
+
+def test_the_verdict_says_when_more_rounds_could_show_a_gain():
+    assert "more rounds" in next(noisy_verdicts(1.1, 0.2, 4, 1))
+    assert "more rounds" not in verdict(50, level=(0, 7.9))
+
+
+def test_times_that_were_not_taken_in_pairs_are_shown_and_give_no_verdict():
+    made = results(40, fast=(0, 2))
+    for variant in (x for record in made["times"] for x in record["variants"]):
+        variant.pop("pairs", None)
+    text = tables.render(made)
+    assert "2,000 ms (4.0×)" in text
+    assert text.endswith("until each setting is timed in two pairs or more.")
+
+
 def test_the_tables():
     made = results(40, 4, **{"a|b": (14, 2)})
     text = " ".join(tables.render(made).split())
-    row = r"| a\|b | 26 of 40 | -25 (-38 to -9), worse | 2,000 ms (4.0×) | 9 | 0.500 | 75% |"
-    assert row in text
+    time = "2,000 ms (4.00×, 4.00 to 4.00)"
+    assert rf"| a\|b | 26 of 40 | -25 (-38 to -9), worse | {time} | 9 | 0.500 | 75% |" in text
     assert r"| unpruned | 36 of 40 | | no picture | 0 of 40 | | a\|b | 26 of 40 |" in text
     made["times"] = []
     assert tables.render(made).endswith("No setting has been timed yet.")

@@ -17,6 +17,7 @@ from tests.helpers import ROOT, python
 from tests.integrations import vlms
 from tokensieve._console import CommandError
 from tokensieve.cli.prune import DEFAULT_MODEL
+from tokensieve.integrations.transformers._options import Settings
 from tokensieve.perf import data
 
 pytestmark = pytest.mark.model
@@ -167,3 +168,20 @@ def test_hdr_is_refused_where_pyav_cannot_convert_it(shown, tmp_path):
     path = write_video(tmp_path / "a.mp4", **{"x264-params": "transfer=smpte2084"})
     with pytest.raises(CommandError, match=r"a.mp4: HDR needs PyAV 18"):
         shown(path)
+
+
+@pytest.mark.parametrize(
+    ("options", "skipping"),
+    [("", (None, None)), (",method=none", (None, None)), (",merge=0.5", (None, 0.5)),
+     (",reuse=0.1", (0.1, None))],
+)  # fmt: skip
+def test_nothing_is_skipped_unless_it_is_asked_for(tmp_path, monkeypatch, options, skipping):
+    from lmms_eval.models import get_model
+
+    seen, encode = [], Settings.encode
+    monkeypatch.setattr(Settings, "encode", lambda *x: seen.append(x[0].skipping) or encode(*x))
+    folder = save("qwen2_vl", tmp_path)
+    model = get_model("tokensieve").create_from_arg_string(f"pretrained={folder}{options}")
+    part = {"type": "video", "video": str(write_video(tmp_path / "a.mp4", size=(64, 64)))}
+    model._answers([[{"role": "user", "content": [part]}]], {"max_new_tokens": 1})
+    assert [(x.reuse, x.merge) for x in seen] == [skipping]

@@ -70,27 +70,29 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.picture:
         picture.image_format(arguments.picture)
-    media = photo.read(arguments.input) or video.read(arguments.input, arguments.frames)
-    clip = media if isinstance(media, video.Clip) else None
-    _require_work(arguments, is_video=clip is not None)
-    if isinstance(media, video.Clip):
-        say(f"Decoded {media.seconds:.1f} s of video, frames taken: {len(media.frames)}")
-    else:
-        say(f"Decoded a photo, pixels taken: {media.width}x{media.height}")
+    media = photo.read(arguments.input) or video.preview(arguments.input, arguments.frames)
+    _require_work(arguments, is_video=isinstance(media, video.Clip))
 
     device = _common.best_device()
     if _ops.uses_triton(device, arguments.backend):
         _common.prepare_triton(device)
     say(f"Loading {arguments.model}")
     # These import Triton, so Triton's mode must be set first.
-    from tokensieve.evaluation.comparison import compare
-    from tokensieve.evaluation.vlm import VisionLanguageModel, usual_dtype
+    from tokensieve.evaluation.comparison import MAX_NEW_TOKENS, compare
+    from tokensieve.evaluation.vlm import VisionLanguageModel, long_enough, usual_dtype
 
     vlm = VisionLanguageModel(arguments.model, device, usual_dtype(device))
+    vlm.require_askable(media, arguments.ask, MAX_NEW_TOKENS)
+    if isinstance(media, video.Clip):
+        media = video.read(arguments.input, arguments.frames)
+        say(f"Decoded {media.seconds:.1f} s of video, frames taken: {len(media.frames)}")
+    else:
+        say(f"Decoded a photo of {media.width}x{media.height} pixels")
     is_interpreted = arguments.backend == "triton" and device.type != "cuda"
     to_time = _settings(arguments, "auto") if is_interpreted else settings
     pruned = compare(vlm, media, arguments.ask, settings, to_time)
     if arguments.picture:
+        clip = long_enough(media, vlm.processor) if isinstance(media, video.Clip) else None
         labels = clip and [f"{time:.1f} s" for time in clip.times]
         sheet = draw_mask(pruned, clip.frames if clip else media, labels=labels)
         picture.save(sheet, arguments.picture)

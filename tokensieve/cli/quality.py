@@ -10,12 +10,11 @@ from typing import Any
 from tokensieve import patch_merge, patch_reuse
 from tokensieve._console import CommandError, show, write_file
 from tokensieve.cli import _common, prune
-from tokensieve.evaluation.quality import progress, tables
+from tokensieve.evaluation.quality import progress, storage, tables
 from tokensieve.evaluation.quality.summary import Json
 from tokensieve.integrations.transformers._options import Settings
-from tokensieve.perf.harness import results_file
 
-_LEAST = {"pairs": 1, "frames": 1, "timed": 0, "answer_tokens": 1, "seed": 0}
+_LEAST = {"pairs": 1, "frames": 1, "timed": 0, "rounds": 1, "answer_tokens": 1, "seed": 0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,14 +78,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add("--setting", nargs="+", metavar="NAME", help="only these rows, beside the unpruned model")
     add("--timed", type=int, metavar="N", help="questions to time (default: 3 of each group)")
+    add(
+        "--rounds",
+        type=int,
+        default=2,
+        metavar="N",
+        help="pairs with the unpruned model, for each setting and timed question (default: 2)",
+    )
     add("--only", choices=["answers", "times"], help="leave the other part for a later run")
     add("--json", type=Path, metavar="FILE", help="keep the results here, and go on from them")
+    add("--overwrite", action="store_true", help="measure everything again, and replace that file")
     add("--plot", type=Path, metavar="FILE", help="plot answers against time, as PNG, SVG or PDF")
 
 
 def run(arguments: argparse.Namespace) -> int:
     _validate(arguments)
-    results = _stored(arguments.show) if arguments.show else _measured(arguments)
+    results = _stored(arguments.show, arguments.plot) if arguments.show else _measured(arguments)
     show(tables.render(results))
     if arguments.plot:
         plot = importlib.import_module("tokensieve.evaluation.quality.plot")
@@ -113,16 +120,15 @@ def _validate(arguments: argparse.Namespace) -> None:
     _common.require_distinct(arguments, "data", "show", "json", "plot")
     _common.require_writable(arguments.json)
     _common.require_plottable(arguments.plot)
+    methods = [Path(text.rpartition(":")[0]) for text in arguments.method]
+    storage.require_apart([arguments.json, arguments.plot], methods)
 
 
-def _stored(file: Path) -> Json:
-    try:
-        with results_file.opened(file, progress.FORMAT) as results:
-            tables.render(results)  # This fails if the file is damaged.
-    except OSError as error:
-        raise CommandError(f"cannot read {file}: {error.strerror}") from error
-    except ValueError as error:
-        raise CommandError(str(error)) from error
+def _stored(file: Path, plot: Path | None) -> Json:
+    results = progress.stored(file)
+    records = [*results["pairs"], *results.get("spare", {}).get("pairs", ())]
+    if plot and plot.exists() and storage.digest(plot) in {x.get("source") for x in records}:
+        raise CommandError(f"writing {plot} would overwrite a medium of {file}")
     return results
 
 

@@ -29,7 +29,6 @@ def compare(
     `to_time` is `settings` itself, unless those run in Triton's interpreter, whose time says
     nothing about a real run.
     """
-    vlm.require_askable(media, question, MAX_NEW_TOKENS)
     try:
         plain, timed, ours = _answers(vlm, vlm.process(media, question), settings, to_time)
     except (TypeError, ValueError) as error:  # The model or the method cannot take this input.

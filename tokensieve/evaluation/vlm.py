@@ -54,19 +54,16 @@ class VisionLanguageModel:
     def takes_video(self) -> bool:
         return hasattr(self.processor, "video_processor")
 
-    def reserved_in(self, question: str) -> str | None:
-        """Return a placeholder for media that the question contains, if there is one."""
-        names = ("image_token", "video_token", "boi_token")
-        tokens = (str(token) for name in names if (token := getattr(self.processor, name, None)))
-        return next((token for token in tokens if token in question), None)
-
     def require_askable(self, media: Clip | Image.Image, question: str, most_tokens: int) -> None:
         """Refuse what the model cannot take. Of a clip, this reads only the size and the times."""
         is_video = isinstance(media, Clip)
         if is_video and not self.takes_video:
             raise CommandError(f"{self.name} takes no video")
-        if token := self.reserved_in(question):
-            raise CommandError(f"the question must not contain {token}, which the model reserves")
+        for name in ("image_token", "video_token", "boi_token"):
+            if (token := getattr(self.processor, name, None)) and str(token) in question:
+                raise CommandError(
+                    f"the question must not contain {token}, which the model reserves"
+                )
         try:
             tokens = self.count_tokens(media, question)
         except ValueError as error:

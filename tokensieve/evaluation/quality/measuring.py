@@ -1,5 +1,6 @@
 """Ask a model about one image or video under each setting, and time its first token."""
 
+import statistics
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,11 +42,10 @@ class Examiner:
     def answer(self, question: Question, most_tokens: int) -> Json:
         """Return each setting's greedy answer, and its distance from the unpruned model's."""
         process, variants, truth = cache(self.process), list[Json](), None
-        seed = zlib.crc32(f"{question.media.name} {question.text}".encode())
         for setting in self.settings:
             inputs, kept = process(question.text, setting.share), 0
             if setting.share:
-                pruning = pruning_of(setting, seed)
+                pruning = pruning_of(setting, _seed(question))
                 pruned = pruning.prune(self._prompts(inputs, setting.share, pruning))
                 inputs, kept = pruned, sum(int(mask.sum()) for mask in pruned.masks)
             reply = self._reply(inputs, most_tokens)
@@ -56,7 +56,7 @@ class Examiner:
                 reply = self._reply(inputs, len(truth.ids), forced=truth.ids)
             found = {"kept": kept, "answer": text, "right": question.is_right(text)}
             distance = compare(truth.log_probabilities, reply.log_probabilities)
-            variants.append({"method": setting.method, "q": setting.q, **found, **distance})
+            variants.append(_named(setting) | found | distance)
         assert truth is not None
         return {
             "answer": variants[0]["answer"],
@@ -66,18 +66,43 @@ class Examiner:
         }
 
     @torch.inference_mode()
-    def time(self, question: Question) -> list[Json]:
-        """Time each setting from the processor's output to the first token, sharing nothing."""
-        process, times = cache(self.process), []
+    def time(self, question: Question, rounds: int) -> Json:
+        """Time each setting from the processor's output to the first token, sharing nothing.
+
+        In each round a setting runs right before or right after the unpruned model, and in the next
+        round on the other side. A machine's drift then reaches both times of a pair, and cancels.
+        """
+        process = cache(self.process)
         # A GPU compiles kernels for each setting and shape. A CPU only has to touch the weights.
         smallest = min((x for x in self.settings if x.share), key=lambda setting: setting.share)
         for setting in [smallest] if self.model.device.type == "cpu" else self.settings:
             request.warm_up(self.model, process(question.text, setting.share), pruning_of(setting))
-        for setting in self.settings:
+
+        def seconds(setting: Setting) -> float:
             inputs = process(question.text, setting.share)
-            seconds = request.answer(self.model, inputs, pruning_of(setting), 1).first_token
-            times.append({"method": setting.method, "q": setting.q, "seconds": round(seconds, 5)})
-        return times
+            return round(request.answer(self.model, inputs, pruning_of(setting), 1).first_token, 6)
+
+        unpruned, *others = self.settings
+        plain, pairs = list[float](), [list[list[float]]() for _ in others]
+        turns = [[*range(len(others))][x : x + 2] for x in range(0, len(others), 2)]
+        for share in {setting.share for setting in self.settings}:
+            process(question.text, share)  # No processor may run between the two of a pair.
+        for number in range(rounds):
+            # One run of the unpruned model serves the settings before and after it.
+            for turn in turns:
+                before, after = turn[:1], turn[1:]
+                if (number + _seed(question)) % 2:
+                    before, after = after, before
+                own = [seconds(others[place]) for place in before]
+                plain.append(seconds(unpruned))
+                own += [seconds(others[place]) for place in after]
+                for place, time in zip(before + after, own, strict=True):
+                    pairs[place].append([plain[-1], time])
+        variants = [_named(unpruned) | {"seconds": statistics.median(plain)}]
+        for setting, timed in zip(others, pairs, strict=True):
+            median = statistics.median(time for _, time in timed)
+            variants.append(_named(setting) | {"seconds": median, "pairs": timed})
+        return {"rounds": rounds, "variants": variants}
 
     def _prompts(self, inputs: Inputs, share: float, pruning: Settings) -> Prompts:
         """Run the vision encoder, unless an earlier setting or question gave it the same work."""
@@ -88,12 +113,6 @@ class Examiner:
 
     def _reply(self, inputs: Inputs, most_tokens: int, forced: Sequence[int] = ()) -> Reply:
         start = inputs["input_ids"].shape[1]
-        room = self.model.config.get_text_config().max_position_embeddings - most_tokens
-        if start > room:  # Most models would answer anyway, and badly.
-            raise ValueError(
-                f"the prompt needs {start:,} tokens and the model takes {room:,}: lower --frames "
-                "or --answer-tokens"
-            )
         output = self.model.generate(
             **{"use_cache": True, **inputs},
             max_new_tokens=most_tokens,
@@ -107,6 +126,14 @@ class Examiner:
         )
         logits = torch.cat(output.logits).double()
         return Reply(output.sequences[0, start:].tolist(), logits.log_softmax(1))
+
+
+def _named(setting: Setting) -> Json:
+    return {"method": setting.method, "q": setting.q}
+
+
+def _seed(question: Question) -> int:
+    return zlib.crc32(f"{question.media.name} {question.text}".encode())
 
 
 def pruning_of(setting: Setting, seed: int = 0) -> Settings:

@@ -1,7 +1,6 @@
 """Choose the questions that `tokensieve quality` answers and times, and check their media."""
 
 import argparse
-import hashlib
 from collections import defaultdict
 from functools import cache
 from itertools import islice, zip_longest
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from tokensieve._console import CommandError
 from tokensieve.evaluation.media import photo, video
-from tokensieve.evaluation.quality import drawing, generated, questions
+from tokensieve.evaluation.quality import drawing, generated, questions, storage
 from tokensieve.evaluation.quality.questions import Question
 from tokensieve.evaluation.quality.summary import Json
 
@@ -42,12 +41,12 @@ class Planned(NamedTuple):
 
 
 def from_file(arguments: argparse.Namespace) -> list[Planned]:
-    """Read `--data`, and decode each medium once, so that no bad line shows up hours later."""
+    """Read `--data`, and open each medium once, so that no bad line shows up hours later."""
 
     @cache
     def examined(path: Path) -> tuple[bool, str]:
-        is_video = isinstance(photo.read(path) or video.read(path, arguments.frames), video.Clip)
-        return is_video, digest(path)
+        is_video = isinstance(photo.read(path) or video.preview(path, arguments.frames), video.Clip)
+        return is_video, storage.digest(path)
 
     try:
         asked = questions.read(arguments.data)
@@ -55,6 +54,7 @@ def from_file(arguments: argparse.Namespace) -> list[Planned]:
         raise CommandError(f"cannot read {arguments.data}: {error.strerror}") from error
     except ValueError as error:
         raise CommandError(f"{arguments.data}: {error}") from error
+    storage.require_apart([arguments.json, arguments.plot], {x.media for x in asked})
     plan, groups = list[Planned](), dict[str, bool]()
     for question in asked[: arguments.pairs]:
         try:
@@ -98,8 +98,3 @@ def to_time(plan: list[Planned], count: int | None) -> list[Planned]:
     turns = zip_longest(*(media.values() for media in groups.values()))
     chosen = islice(turns, TIMED_IN_A_GROUP if count is None else None)
     return [planned for turn in chosen for planned in turn if planned][:count]
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

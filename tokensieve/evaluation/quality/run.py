@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -14,14 +14,15 @@ from typing import Any
 import torch
 import transformers
 
-from tokensieve._console import CommandError, say, write_file
+from tokensieve._console import CommandError, say
 from tokensieve.autotune import store
 from tokensieve.evaluation.media import photo, video
 from tokensieve.evaluation.quality import plan as planning
-from tokensieve.evaluation.quality import settings
+from tokensieve.evaluation.quality import settings, storage
 from tokensieve.evaluation.quality.measuring import Examiner, pruning_of
 from tokensieve.evaluation.quality.plan import Planned
 from tokensieve.evaluation.quality.progress import ANSWERS, TIMES, Progress
+from tokensieve.evaluation.quality.questions import Question
 from tokensieve.evaluation.quality.settings import OwnMethods, Setting
 from tokensieve.evaluation.quality.summary import Json
 from tokensieve.evaluation.vlm import VisionLanguageModel, usual_dtype
@@ -35,7 +36,7 @@ def measure(arguments: argparse.Namespace, own: OwnMethods, device: torch.device
     vlm = VisionLanguageModel(arguments.model, device, dtype)
     with tempfile.TemporaryDirectory(prefix="tokensieve-") as folder:
         plan = plan or planning.from_seed(arguments, Path(folder), vlm.takes_video)
-        return _Run(arguments, own, vlm).carry_out(plan)
+        return _Run(arguments, own, vlm, _wanted(arguments, own, vlm.takes_video)).carry_out(plan)
 
 
 @dataclass
@@ -43,57 +44,67 @@ class _Run:
     arguments: argparse.Namespace
     own: OwnMethods
     vlm: VisionLanguageModel
+    wanted: dict[bool, list[Setting]]
 
     def carry_out(self, plan: list[Planned]) -> Json:
-        for planned in plan:
-            self._require_askable(planned)
-        plans = {ANSWERS: plan, TIMES: planning.to_time(plan, self.arguments.timed)}
-        header = self._header()
-        progress = Progress(header, {part: [x.describe() for x in plans[part]] for part in plans})
-        file = self.arguments.json or self._file_in_the_cache(header)
-        try:
-            if progress.resume(file):
-                say(f"Going on from {file}. Delete it to measure everything again.")
-        except ValueError as error:
-            raise CommandError(str(error)) from error
+        arguments, header = self.arguments, self._header()
+        plans = {ANSWERS: plan, TIMES: planning.to_time(plan, arguments.timed)}
+        file = arguments.json or self._file_in_the_cache(header)
+        described = {part: [planned.describe() for planned in plans[part]] for part in plans}
+        progress = Progress(file, header, described, arguments.overwrite)
+        if progress.has_records:
+            say(f"Going on from {file}. Give --overwrite to measure everything again.")
+        left = {
+            ANSWERS: [] if arguments.only == "times" else progress.missing(ANSWERS),
+            TIMES: [] if arguments.only == "answers" else progress.missing(TIMES, arguments.rounds),
+        }
+        self._require_askable([plans[part][place] for part in left for place in left[part]])
 
-        def work(part: str, verb: str, task: Callable[[Examiner, Planned], Json]) -> None:
-            for places in _by_medium(plans[part], progress.missing(part)):
+        def work(part: str, verb: str, task: Callable[[Examiner, Question], Json]) -> None:
+            for places in _by_medium(plans[part], left[part]):
                 examiner = self._examiner(plans[part][places[0]])
                 for place in places:
-                    planned = plans[part][place]
-                    say(f"{verb} {place + 1} of {len(plans[part])}: {planned.question.media.name}")
+                    question = plans[part][place].question
+                    say(f"{verb} {place + 1} of {len(plans[part])}: {question.media.name}")
                     try:
-                        progress.add(part, place, task(examiner, planned))
+                        progress.add(part, place, task(examiner, question))
                     except (TypeError, ValueError) as error:  # A method or the processor refused.
-                        raise CommandError(f"{self._name(planned)}: {error}") from error
-                    write_file(file, results_file.encode(progress.results))
+                        raise CommandError(f"{self._name(question)}: {error}") from error
 
-        if self.arguments.only != "times":
-            work(ANSWERS, "Answering", lambda x, y: x.answer(y.question, self._most_tokens))
-        if self.arguments.only != "answers":
-            work(TIMES, "Timing", lambda x, y: {"variants": x.time(y.question)})
-        write_file(file, results_file.encode(progress.results))
-        if not self.arguments.json and progress.results["finished"]:
+        try:
+            work(ANSWERS, "Answering", lambda x, question: x.answer(question, self._most_tokens))
+            work(TIMES, "Timing", lambda x, question: x.time(question, arguments.rounds))
+        finally:
+            if progress.has_records:
+                progress.save()
+        results = progress.results
+        if not arguments.json and results["finished"]:
             file.unlink()
-        return progress.results
+        return results
 
     @property
     def _most_tokens(self) -> int:
         return self.arguments.answer_tokens or (64 if self.arguments.data else 12)
 
-    def _name(self, planned: Planned) -> str:
-        line = planned.question.line
-        return f"{self.arguments.data}: line {line}" if line else planned.question.media.name
+    def _name(self, question: Question) -> str:
+        line = question.line
+        return f"{self.arguments.data}: line {line}" if line else question.media.name
 
-    def _require_askable(self, planned: Planned) -> None:
-        if planned.is_video and not self.vlm.takes_video:
-            raise CommandError(f"{self._name(planned)}: {self.vlm.name} takes no video")
-        if token := self.vlm.reserved_in(planned.question.text):
-            raise CommandError(
-                f"{self._name(planned)}: the question must not contain {token}, which the model "
-                "reserves"
-            )
+    def _require_askable(self, plan: list[Planned]) -> None:
+        """Check each prompt before the weights load. A group's generated media are of one size."""
+        if not self.arguments.data:
+            plan = planning.to_time(plan, len({planned.group for planned in plan}))
+        for places in _by_medium(plan, range(len(plan))):
+            asked = dict.fromkeys(plan[place].question for place in places)
+            first = next(iter(asked))
+            if first.draw:
+                first.draw()
+            media = photo.read(first.media) or video.preview(first.media, self.arguments.frames)
+            for question in asked:
+                try:
+                    self.vlm.require_askable(media, question.text, self._most_tokens)
+                except CommandError as error:
+                    raise CommandError(f"{self._name(question)}: {error}") from error
 
     def _header(self) -> Json:
         arguments = self.arguments
@@ -107,7 +118,7 @@ class _Run:
             "merge": arguments.merge,
             "settings": arguments.setting and sorted(set(arguments.setting)),
             # A method that was edited, or a model that was trained on, must not reuse old answers.
-            "methods": {text: planning.digest(file) for text, file in files.items()},
+            "methods": {text: storage.digest(file) for text, file in files.items()},
             "weights_modified": max((file.stat().st_mtime for file in weights), default=None),
         }
         versions = {"model": arguments.model, "transformers": transformers.__version__}
@@ -128,17 +139,9 @@ class _Run:
 
     @cached_property
     def _settings(self) -> dict[bool, list[Setting]]:
-        """The settings that this model takes, for videos under True and for images under False."""
-        arguments, qs = self.arguments, list(dict.fromkeys(self.arguments.q))
-        reuse = {"reuse": arguments.reuse, "reuse_tolerance": arguments.reuse_tolerance}
-        wanted = {
-            True: settings.for_videos(qs, reuse, arguments.merge, self.own) * self.vlm.takes_video,
-            False: settings.for_images(qs, arguments.threshold, arguments.merge, self.own),
-        }
-        if arguments.setting:
-            wanted = _named(wanted, arguments.setting)
+        """The wanted settings that this model takes. Reading them loads its weights."""
         say(f"Loading {self.vlm.name}")
-        return {is_video: list(filter(self._fits, listed)) for is_video, listed in wanted.items()}
+        return {is_video: [*filter(self._fits, listed)] for is_video, listed in self.wanted.items()}
 
     def _fits(self, setting: Setting) -> bool:
         try:
@@ -168,18 +171,28 @@ class _Run:
         return Examiner(vlm.model, vlm.decode, process, listed)
 
 
-def _named(wanted: dict[bool, list[Setting]], names: list[str]) -> dict[bool, list[Setting]]:
-    """Keep the settings of these names, and the two that a verdict needs."""
+def _wanted(
+    arguments: argparse.Namespace, own: OwnMethods, with_video: bool
+) -> dict[bool, list[Setting]]:
+    """Return the settings for videos under True, and those for images under False."""
+    qs = list(dict.fromkeys(arguments.q))
+    reuse = {"reuse": arguments.reuse, "reuse_tolerance": arguments.reuse_tolerance}
+    wanted = {
+        True: settings.for_videos(qs, reuse, arguments.merge, own) * with_video,
+        False: settings.for_images(qs, arguments.threshold, arguments.merge, own),
+    }
+    if not (names := arguments.setting):
+        return wanted
     known = dict.fromkeys(setting.method for listed in wanted.values() for setting in listed)
     if unknown := [name for name in names if name not in known]:
         raise CommandError(
             f"--setting must be among {', '.join(map(repr, known))}, got {unknown[0]!r}"
         )
-    kept = {settings.UNPRUNED, settings.NO_PICTURE, *names}
+    kept = {settings.UNPRUNED, settings.NO_PICTURE, *names}  # A verdict needs the first two.
     return {key: [x for x in listed if x.method in kept] for key, listed in wanted.items()}
 
 
-def _by_medium(plan: list[Planned], places: list[int]) -> list[list[int]]:
+def _by_medium(plan: list[Planned], places: Iterable[int]) -> list[list[int]]:
     """Bring together the questions about each medium, wherever they stand, to encode it once."""
     together: dict[Path, list[int]] = {}
     for place in places:

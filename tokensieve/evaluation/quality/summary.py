@@ -6,7 +6,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tokensieve._console import one_line
 from tokensieve.evaluation.quality.settings import NO_PICTURE, UNPRUNED
@@ -18,6 +20,15 @@ MARGIN = 0.1  # A loss of this share of the answers is one that a verdict should
 # With fewer questions, even a setting that never differs from the unpruned model has an interval
 # wider than the margin.
 FEWEST_QUESTIONS = math.ceil(Z * math.sqrt(2) / MARGIN) - 2
+LEAST_GAIN = 1.05  # A smaller speed-up is not worth a change of the answers.
+
+
+class Speedup(NamedTuple):
+    """The geometric mean of the unpruned model's time over a setting's, and its interval."""
+
+    mean: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,8 @@ class Row:
     """The unpruned model's records of the same questions."""
     seconds: float | None
     """The median time to the first token, if it was timed."""
+    speedup: Speedup | None
+    """It is known if the setting was timed in at least two pairs with the unpruned model."""
 
     @property
     def marks(self) -> list[bool]:
@@ -73,6 +86,29 @@ def paired_interval(marks: Sequence[bool], others: Sequence[bool]) -> tuple[floa
     return max(won - lost - half, -1), min(won - lost + half, 1)
 
 
+def speedup(pairs: Sequence[Sequence[float]], settings: int) -> Speedup | None:
+    """Return Student's interval on the logarithms of the ratios within the pairs of times.
+
+    The best of many settings would often look faster by chance. So, after Bonferroni, the intervals
+    are wide enough to hold for all of the `settings` at once.
+    """
+    if len(logs := [math.log(plain / own) for plain, own in pairs]) < 2:
+        return None
+    mean, error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
+    half = student(len(logs) - 1, 1 - 0.05 / settings) * error
+    # With very few pairs, the upper end is too large to mean anything.
+    high = math.exp(mean + half) if half < math.log(1000) else math.inf
+    return Speedup(math.exp(mean), math.exp(mean - half), high)
+
+
+def student(freedom: int, coverage: float) -> float:
+    """Return the t for which Student's distribution has `coverage` between -t and t."""
+    # With t = √freedom · tan(angle), the angle's density is a power of its cosine.
+    angles = np.linspace(0, np.pi / 2, 10_001)
+    mass = np.append(0, np.cumsum(np.cos((angles[:-1] + angles[1:]) / 2) ** (freedom - 1)))
+    return math.sqrt(freedom) * math.tan(np.interp(coverage, mass / mass[-1], angles))
+
+
 def by_group(results: Json) -> dict[str, dict[str, Row]]:
     """Return each group's rows by name."""
     timed = grouped(results["times"], "group")
@@ -94,8 +130,12 @@ def rows(pairs: Sequence[Json], times: Sequence[Json] = ()) -> dict[str, Row]:
     """Return a row for each setting that answered all of these questions."""
     answered, timed = _by_setting(pairs), _by_setting(times)
     seconds = {name: statistics.median(x["seconds"] for x in timed[name]) for name in timed}
+    speedups = {
+        name: speedup([pair for x in variants for pair in x.get("pairs", ())], len(timed))
+        for name, variants in timed.items()
+    }
     return {
-        name: Row(name, variants, answered[UNPRUNED], seconds.get(name))
+        name: Row(name, variants, answered[UNPRUNED], seconds.get(name), speedups.get(name))
         for name, variants in answered.items()
     }
 
@@ -106,7 +146,7 @@ def escaped(label: str) -> str:
 
 
 def verdict(rows: dict[str, Row]) -> str:
-    """Name the fastest setting that is not clearly worse, and say how sure that is."""
+    """Name the fastest setting that is clearly faster and not clearly worse, and its risk."""
     unpruned, count = rows[UNPRUNED], len(rows[UNPRUNED].marks)
     if count < FEWEST_QUESTIONS:
         return (
@@ -118,24 +158,33 @@ def verdict(rows: dict[str, Row]) -> str:
             f"These questions cannot tell. The unpruned model answers {unpruned.score} rightly, "
             f"which is not clearly more than the {sum(rows[NO_PICTURE].marks)} with no picture."
         )
-    if (plain := unpruned.seconds) is None:
+    if unpruned.seconds is None:
         return "No setting has been timed yet."
-    return " ".join(_recommendation(rows, plain))
+    if not any(row.speedup for row in rows.values()):
+        return "A gain cannot be told from noise until each setting is timed in two pairs or more."
+    return " ".join(_recommendation(rows))
 
 
-def _recommendation(rows: dict[str, Row], plain: float) -> Iterator[str]:
-    # Two runs of the same work differ by a few percent, which must not pass for a gain.
-    speedups = {name: plain / row.seconds for name, row in rows.items() if row.seconds}
-    faster = sorted((x for x in speedups if speedups[x] >= 1.05), key=lambda x: -speedups[x])
-    good = [rows[name] for name in faster if not rows[name].is_clearly_worse]
+def _recommendation(rows: dict[str, Row]) -> Iterator[str]:
+    speedups = {
+        x: row.speedup for x, row in rows.items() if row.speedup and not row.is_clearly_worse
+    }
+    ranked = sorted(speedups, key=lambda name: -speedups[name].mean)
+    good = [rows[name] for name in ranked if speedups[name].low >= LEAST_GAIN]
     if not good:
-        yield "Stay with the unpruned model: every setting that is 5% faster is clearly worse."
+        yield (
+            f"Stay with the unpruned model: no setting is clearly {LEAST_GAIN - 1:.0%} faster "
+            "without being clearly worse."
+        )
+        if any(x.high >= LEAST_GAIN for x in speedups.values()):
+            yield "The times leave room for such a gain, and more rounds would narrow them."
         return
-    best = good[0]
+    best, gain = good[0], speedups[good[0].name]
     yield (
-        f"The fastest setting that is not clearly worse than the unpruned model is "
-        f"**{escaped(best.name)}**. Its first token comes {speedups[best.name]:.1f}× as soon, and "
-        f"it answers {best.score} rightly, against {sum(rows[UNPRUNED].marks)}."
+        "The fastest setting that is clearly faster than the unpruned model, and not clearly worse,"
+        f" is **{escaped(best.name)}**. Its first token comes {gain.mean:.1f}× as soon "
+        f"({gain.low:.1f} to {gain.high:.1f}), and it answers {best.score} rightly, against "
+        f"{sum(rows[UNPRUNED].marks)}."
     )
     if best.gain[0] < -MARGIN:
         yield (
@@ -145,7 +194,7 @@ def _recommendation(rows: dict[str, Row], plain: float) -> Iterator[str]:
         if safe := next((row for row in good if row.gain[0] >= -MARGIN), None):
             yield (
                 f"The fastest that clearly loses fewer than {100 * MARGIN:.0f} is "
-                f"**{escaped(safe.name)}**, at {speedups[safe.name]:.1f}×."
+                f"**{escaped(safe.name)}**, at {speedups[safe.name].mean:.1f}×."
             )
 
 

@@ -44,11 +44,15 @@ def _provenance(results: Json) -> Iterator[str]:
         # A file that names no tolerance is from a release in which no change spread.
         tolerance = run.get("reuse_tolerance", "inf")
         yield f"Patch reuse has a threshold of {run['reuse']:g} and a tolerance of {tolerance}."
+    if any(name.startswith("merge") for name in rows):
+        yield f"Patch merging has a share of {run['merge']:g}."
     if any(name.startswith("PixelPrune") for name in rows):
         yield f"PixelPrune has a threshold of {run['threshold']:g}."
     for verb, records in (("answered", pairs), ("timed", times)):
         places = dict.fromkeys(results_file.describe(record["environment"]) for record in records)
         yield f"Questions {verb}: {len(records)}" + "".join(f" ({x})" for x in places) + "."
+    if rounds := sorted({record["rounds"] for record in times if "rounds" in record}):
+        yield f"Rounds of timing on each: {' or '.join(map(str, rounds))}."
 
 
 def _cells(row: Row, unpruned: Row) -> list[str]:
@@ -58,7 +62,10 @@ def _cells(row: Row, unpruned: Row) -> list[str]:
         gain = "{:+.0f} ({:+.0f} to {:+.0f})".format(*(100 * x for x in (mean, *row.gain)))
         gain += ", worse" if row.is_clearly_worse else ""
     if row.seconds and unpruned.seconds:
-        time = f"{1e3 * row.seconds:,.0f} ms ({unpruned.seconds / row.seconds:.1f}×)"
+        ratio = f"{unpruned.seconds / row.seconds:.1f}×"
+        if row.speedup:
+            ratio = "{:.2f}×, {:.2f} to {:.2f}".format(*row.speedup)
+        time = f"{1e3 * row.seconds:,.0f} ms ({ratio})"
     same = statistics.fmean(
         ours["answer"] == theirs["answer"]
         for ours, theirs in zip(row.variants, row.unpruned, strict=True)

@@ -64,8 +64,9 @@ class PrunedModel(lmms):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         options["method"] = None  # Left out, it would turn on reuse, and spoil the baseline.
-        if method != "none":
-            options["method"] = pkgutil.resolve_name(method) if ":" in method else method
+        # Even None is passed on, since `enable_pruning` reuses patches if it gets no option.
+        named = None if method == "none" else method
+        options["method"] = pkgutil.resolve_name(method) if ":" in method else named
         Settings.checked(**options)  # A mistake in them should not wait for the weights.
         self.batch_size = int(batch_size)
         self.system_prompt = self._resolve_system_prompt(system_prompt)
