@@ -156,6 +156,7 @@ EXAMPLES = {
     "evs.md": [(dict, shapes(kept=(256, 576), exactly=(200, 576)))],
     "integrations.md": [(a_voice, lambda names: len(names["audio"]) == 2)],
     "patch-attention.md": [(dict, shapes(output=(8, 12, 64), log_sum_exp=(8, 12)))],
+    "patch-merge.md": [(dict, shapes(rows=(2, 799, 768), features=(2, 1024, 768)))],
     "patch-reuse.md": [(dict, shapes(results=(18, 768), features=(8, 16, 768)))],
     "pixelprune.md": [(dict, shapes(tokens=(8, 6, 3072), kept=(6, 3072)))],
     "ref2va.md": [(dict, shapes(visual=(16, 96), audio=(80, 32)))],

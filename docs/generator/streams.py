@@ -105,7 +105,7 @@ def compare(model: Any, size: tuple[int, int], turns: int, is_chat: bool) -> Non
 
 if __name__ == "__main__":
     smolvlm = transformers.AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)
-    enable_pruning(smolvlm)
+    enable_pruning(smolvlm, method=None)  # Only a call with a PatchCache skips anything.
     if sys.argv[1] == "chat":
         compare(smolvlm, ONE_TILE, 9, is_chat=True)
         compare(smolvlm, TILED, 5, is_chat=True)
