@@ -24,7 +24,7 @@ __all__ = ["Merged", "merge"]
 
 SHARE = 0.875
 """The share of a picture's patches that the commands merge away, unless they are given another."""
-MAX_ROWS, MAX_ROWS_IN_ALL = 2**17, 2**26  # The kernels' grids must stay below 2³¹ programs.
+MAX_ROWS, MAX_ROWS_IN_ALL = 2**17, 2**25  # The kernels' grids must stay below 2³¹ programs.
 
 
 @_ops.public()
@@ -35,6 +35,9 @@ def merge(rows: Tensor, sizes: Tensor, count: int, *, backend: Backend = "auto")
     within the groups grows. Each even row's partner is its cheapest odd row, and the `count` even
     rows with the cheapest partners join them. Ties go to the lowest index, and a cost that is not
     finite ranks last. A group's row is the mean of its members, weighted by their sizes.
+
+    The kernels and the CPU path take a distance below 0.2% of the two rows' norm for none when
+    they choose a partner, so such near-copies tie.
 
     Args:
         rows: `[B, N, D]` for B frames or tiles, each of which is merged by itself. They may be

@@ -21,10 +21,12 @@ def picks_config(gpu: Gpu, dtype: torch.dtype, evens: int) -> Config:
     return {"BLOCK": block, "num_warps": 4 if evens <= 512 else 8}
 
 
-@tunable("patch_merge.means", "BLOCK_N num_warps", "BLOCK_D", BLOCK_N=(2, 32))
-def means_config(gpu: Gpu, dtype: torch.dtype, channels: int) -> Config:
-    width = min(max(channels, 64), 256)
-    return {"BLOCK_N": 4096 // width, "BLOCK_D": width, "BLOCK_SCAN": 512, "num_warps": 4}
+@tunable("patch_merge.means", "BLOCK_N num_warps", "BLOCK_D", BLOCK_N=(2, 64))
+def means_config(gpu: Gpu, dtype: torch.dtype, channels: int, n: int) -> Config:
+    """One warp needs no barrier. But every program scans the partners, so many rows want fewer."""
+    width, warps = min(max(channels, 64), 256), 1 if n <= 2048 else 4
+    rows = 1024 * warps // width
+    return {"BLOCK_N": rows, "BLOCK_D": width, "BLOCK_SCAN": 512 * warps, "num_warps": warps}
 
 
 def pick(gpu: Gpu, partners: Tensor, keys: Tensor, n: int, count: int) -> Tensor:
@@ -45,7 +47,7 @@ def average(
     items, n, channels = rows.shape
     means = rows.new_empty((items, n - count, channels))
     totals = sizes.new_empty((items, n - count))
-    config = means_config(gpu, rows.dtype, channels)
+    config = means_config(gpu, rows.dtype, channels, n)
     _means_kernel[(items * cdiv(n, config["BLOCK_N"]), cdiv(channels, config["BLOCK_D"]))](
         rows, *rows.stride(), n, sizes, *sizes.stride(), partners, index, n - count, means, totals,
         D=channels, **config, enable_fp_fusion=True,

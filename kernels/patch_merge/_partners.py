@@ -77,10 +77,11 @@ def load_sizes(sizes_ptr: tl.tensor, stride: tl.tensor, row: tl.tensor, n: tl.te
 
 
 @triton.jit
-def _key(distance: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    """Return the key of Ward's cost for a squared distance and two sizes. NaN ranks last."""
-    cost = tl.abs(distance * (first * second / (first + second)))
-    return tl.where(cost < INFINITY, cost.to(tl.int32, bitcast=True), LAST_KEY)
+def _key(distance: tl.tensor, inverse_sizes: tl.tensor) -> tl.tensor:
+    """Return the key of Ward's cost, from a squared distance and 1/sᵢ + 1/sⱼ. NaN ranks last."""
+    root = tl.rsqrt(inverse_sizes)  # This is one instruction, and a division is several.
+    bits = (distance * root * root).to(tl.int32, bitcast=True)
+    return tl.minimum(bits & 0x7FFFFFFF, LAST_KEY)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -143,17 +144,14 @@ def _search_kernel(
     products = product_tile(rows_ptr, stride_n, stride_d, i, j, n, D, BLOCK_D, PRECISION)
 
     squares_ptr += item * n
-    left, right = tl.load(squares_ptr + i, i < n, 0.0), tl.load(squares_ptr + j, j < n, 0.0)
+    left, right = tl.load(squares_ptr + i, i < n, 0.0), tl.load(squares_ptr + j, j < n, INFINITY)
     both = left[:, None] + right[None, :]
     distances = tl.fma(products, -2.0, both)
-    distances = tl.where(distances - NOISE * both < 0, 0.0, distances)  # An overflow gives NaN.
+    distances = tl.where(distances - NOISE * both < 0, 0.0, distances)  # An infinity gives NaN.
     sizes_ptr += item * sizes_stride_b
-    keys = _key(
-        distances,
-        load_sizes(sizes_ptr, sizes_stride_n, i, n)[:, None],
-        load_sizes(sizes_ptr, sizes_stride_n, j, n)[None, :],
-    )
-    keys = tl.where((j < n)[None, :], keys, LAST_KEY)
+    left = 1 / load_sizes(sizes_ptr, sizes_stride_n, i, n)
+    right = 1 / load_sizes(sizes_ptr, sizes_stride_n, j, n)
+    keys = _key(distances, left[:, None] + right[None, :])
     key = tl.min(keys, 1)
     partner = tl.min(tl.where(keys == key[:, None], j[None, :], n), 1)
     offer = key.to(tl.int64) << 32 | partner
@@ -193,10 +191,7 @@ def _costs_kernel(
         x -= load_block(right_ptr, i < n, stride_d, column, D)
         squares = tl.fma(x, x, squares)
     sizes_ptr += item * sizes_stride_b
-    key = _key(
-        tl.sum(squares, 1),
-        load_sizes(sizes_ptr, sizes_stride_n, i, n),
-        load_sizes(sizes_ptr, sizes_stride_n, j, n),
-    )
+    left = 1 / load_sizes(sizes_ptr, sizes_stride_n, i, n)
+    key = _key(tl.sum(squares, 1), left + 1 / load_sizes(sizes_ptr, sizes_stride_n, j, n))
     tl.store(partners_ptr + at, j, i < n)
     tl.store(keys_ptr + at, key, i < n)

@@ -216,7 +216,8 @@ def lines_of_print(lines, size=20):
 
 def share_merged(picture):
     pixels = torch.tensor(np.array(picture)).permute(2, 0, 1)[None] / 127.5 - 1
-    return dense_print.limited(0.875, float(dense_print.printed_share(as_rows(pixels, 16))))
+    is_printed = dense_print.printed(as_rows(pixels, 16))[0]
+    return float(dense_print.limited(0.875, is_printed, torch.zeros(1024, dtype=torch.int64))[0])
 
 
 @pytest.mark.parametrize(
@@ -245,7 +246,11 @@ def test_some_print_halves_and_a_photo_or_one_line_merges_fully():
 @pytest.mark.parametrize("kind", ["qwen2_vl", "llava_onevision"])
 def test_each_view_has_a_limit_of_its_own(kind, monkeypatch):
     printed, merged = [0.5, 0.2, 0, 0.5], [0, 0.5, 0.9, 0]
-    monkeypatch.setattr(dense_print, "printed_share", lambda x: torch.tensor(printed[: len(x)]))
+
+    def pretended(pixels):
+        return torch.linspace(0, 1, pixels.shape[1]) < torch.tensor(printed)[:, None]
+
+    monkeypatch.setattr(dense_print, "printed", pretended)
     model, inputs = vlms.load(kind)[0], vlms.process(kind, "A video8 b")
     pruned = prune_inputs(model, inputs, merge=0.9)
     with merging(model, merged.__getitem__):
@@ -261,6 +266,16 @@ def test_a_page_gives_the_plain_models_bits_and_says_why():
     with pytest.warns(UserWarning, match="merge skipped nothing: .* full of print"):
         pruned = prune_inputs(model, inputs, merge=0.875)
     assert all(map(torch.equal, features(pruned), features(prune_inputs(model, inputs))))
+
+
+def test_windows_of_print_do_not_merge_on_a_page_that_is_mostly_blank():
+    page = Image.new("RGB", (256, 256), "white")
+    page.paste(lines_of_print(20, 8).crop((16, 16, 80, 80)), (64, 128))
+    inputs = vlms.process("qwen2_5_vl", "image", media=lambda *_: np.array(page))
+    (medium,) = prune_inputs(vlms.load("qwen2_5_vl")[0], inputs, merge=0.875)._media
+    is_whole = torch.zeros(1, 32, 32, dtype=torch.bool)
+    is_whole[:, 16:24, 8:16] = True
+    assert torch.equal(medium.computed == 1, is_whole)
 
 
 @pytest.mark.parametrize(
@@ -295,20 +310,21 @@ def test_the_switch_reuses_unless_something_else_is_chosen(given, meant):
         torch.testing.assert_close(generate(switched(**given), inputs), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("request_", ["An image b", "A video4 b", "features"])
-def test_with_no_options_it_says_once_what_would_help(request_):
-    model, plain_model = switched(), vlms.load("qwen2_vl")[0]
-    inputs = vlms.process("qwen2_vl", request_.replace("features", "image b"))
-    expected = generate(plain_model, inputs)
-    if request_ == "features":
-        if "mm_encoder_outputs" not in (pruned := prune_inputs(plain_model, inputs)):
-            pytest.skip("this transformers takes no features")
-        del inputs["pixel_values"]
-        inputs["mm_encoder_outputs"] = pruned["mm_encoder_outputs"]
+@pytest.mark.parametrize("prompt", ["An image b", "A video4 b"])
+def test_with_no_options_it_says_once_what_would_help(prompt):
+    model, inputs = switched(), vlms.process("qwen2_vl", prompt)
     with pytest.warns(UserWarning, match="next to nothing: .* pass merge=0.875") as caught:
         found = [generate(model, inputs) for _ in range(2)]
     assert len(caught) == 1
-    assert_generate_alike(found[1], expected)
+    assert_generate_alike(found[1], generate(vlms.load("qwen2_vl")[0], inputs))
+
+
+def test_with_no_options_it_takes_features_that_are_already_encoded():
+    model, inputs = vlms.load("qwen2_vl")[0], vlms.process("qwen2_vl", "An image b")
+    expected = generate(model, inputs)
+    encoded = model.get_image_features(inputs.pop("pixel_values"), inputs["image_grid_thw"])
+    found = generate(switched(), inputs | {"mm_encoder_outputs": {"image": encoded}})
+    assert_generate_alike(found, expected)
 
 
 def test_the_first_picture_of_a_stream_gives_no_warning():

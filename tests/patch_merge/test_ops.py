@@ -114,7 +114,7 @@ def huge(items, n):
         ({"count": 3}, ValueError, "count must be from 0 to 2, got 3"),
         ({"count": 0.5}, TypeError, "count must be an integer"),
         (huge(1, 2**17 + 1), ValueError, "rows in an item must be from 0 to 131,072"),
-        (huge(2**20, 65), ValueError, "rows in all must be from 0 to 67,108,864"),
+        (huge(2**20, 33), ValueError, "rows in all must be from 0 to 33,554,432"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_launch(monkeypatch, changes, error, message):

@@ -83,7 +83,8 @@ def prune_inputs(
         merge: A share in [0, 1), such as 0.875, that turns on patch merging. The vision encoder
             then joins a picture's most alike patches before each block, until that share is gone.
             It merges less of a frame or tile that has much print. With `reuse` too, each video,
-            or series of images of one size, takes whichever should compute less.
+            or series of images of one size, takes whichever should compute less. With a
+            `patch_cache`, nothing merges.
         keep_last: Whether the last token of each frame or tile always stays. It counts towards the
             budget.
         positions: `"kept"` leaves each token its position, and `"compact"` numbers the kept tokens

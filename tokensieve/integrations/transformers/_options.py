@@ -169,8 +169,9 @@ class Settings:
 
     def run(self, model: Any, inputs: Mapping[str, Any]) -> PrunedInputs:
         """Prune a user's request, and say once if an option can skip nothing in it."""
-        is_encoded = self.is_default and inputs.get(FEATURES)
-        prompts = (Settings.checked() if is_encoded else self).encode(model, inputs)
+        if self.is_default and inputs.get(FEATURES):  # The encoder has already run.
+            return Settings.checked().run(model, inputs)
+        prompts = self.encode(model, inputs)
         for name in sorted(self.unwarned):
             if prompts.items and not any(self._serves(name, item) for item in prompts.items):
                 self.unwarned.discard(name)

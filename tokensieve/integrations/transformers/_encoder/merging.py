@@ -4,11 +4,9 @@ Rows merge within a *unit*, which is a frame, a tile or a window. The number of 
 follows a schedule, so the host knows every shape and nothing waits for the device.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -68,6 +66,7 @@ class Merging:
     def __init__(
         self,
         shares: Tensor,
+        units: Tensor,
         is_visible: Tensor,
         groups: Sequence[Tensor],
         backends: tuple[Backend, Backend],
@@ -77,19 +76,18 @@ class Merging:
         Args:
             shares: The share of each patch's unit that merges away. It is 0 for a patch that never
                 merges, such as a class token or padding, and NaN for one that is not computed here.
+            units: The number of each patch's unit, in ascending order.
             is_visible: Whether the other patches of its group attend to it.
             groups: For each block, the bounds of the groups of patches that attend to one another.
-                The smallest groups are the units.
             backends: Those of the merges and of the attention.
         """
         self._is_visible, self._groups, self._backends = is_visible, groups, backends
-        alike = defaultdict[tuple[int, float], list[Tensor]](list)
-        for start, stop in pairwise(max(groups, key=len).tolist()):
-            if len(patches := start + (shares[start:stop] > 0).nonzero()[:, 0]):
-                alike[len(patches), float(shares[patches[0]])].append(patches)
-        self._batches = [
-            _Batch(torch.stack(units), schedule(*key, len(groups))) for key, units in alike.items()
-        ]
+        patches, self._batches = (shares > 0).nonzero()[:, 0], list[_Batch]()
+        sizes, shares_of = units[patches].bincount()[units[patches]], shares[patches]
+        for share in shares_of.unique().tolist():
+            for size in sizes[shares_of == share].unique().tolist():
+                alike = patches[(shares_of == share) & (sizes == size)].view(-1, size)
+                self._batches.append(_Batch(alike, schedule(size, share, len(groups))))
         if len(whole := (shares == 0).nonzero()):  # Each of these is a unit by itself.
             self._batches.append(_Batch(whole, [1] * len(groups)))
 

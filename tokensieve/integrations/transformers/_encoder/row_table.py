@@ -25,7 +25,7 @@ class Subset(NamedTuple):
     tracks: Sequence[tuple[Tensor, TileMemory | None]]
     """The `[T, P]` patches of each track, and the memory that it begins with or is to fill."""
     merged: Tensor
-    """The share of each patch's view that merges away, as `Merging` takes it."""
+    """The share of each patch's unit that merges away, as `Merging` takes it."""
 
 
 class Chain(NamedTuple):

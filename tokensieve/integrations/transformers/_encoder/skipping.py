@@ -1,6 +1,6 @@
 """Decide from the pixels which patches a vision tower computes, as the model calls that tower."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from operator import methodcaller
@@ -14,7 +14,6 @@ from tokensieve import patch_reuse, pixelprune
 from tokensieve._ops import Backend
 from tokensieve.integrations.transformers._encoder import dense_print, tracks
 from tokensieve.integrations.transformers._encoder.blocks import Spreading
-from tokensieve.integrations.transformers._encoder.merging import schedule
 from tokensieve.integrations.transformers._encoder.patch_cache import PatchCache
 from tokensieve.integrations.transformers._encoder.row_table import Subset
 from tokensieve.integrations.transformers._encoder.tower import Pass, Tower
@@ -171,19 +170,20 @@ class SkippingCall:
         decisions = [
             *(x.compare(*options) for x in listed),
             *map(self._kept_tokens, dropping),
-            *(dense_print.printed_share(as_rows(x.pixels, tower.patch_size)) for x in may_merge),
+            *(dense_print.printed(as_rows(x.pixels, tower.patch_size)) for x in may_merge),
         ]
         decisions = to_host(decisions if unpadded is None else [*decisions, unpadded])
         unpadded = None if unpadded is None else decisions.pop()
         printed = [decisions.pop() for _ in may_merge][::-1]
 
         sizes = torch.tensor([x.patches.shape[1] for x in media for _ in x.patches])
-        is_kept = torch.ones(int(sizes.sum()), dtype=torch.bool)
+        bounds = pad(sizes.cumsum(0), (1, 0))
+        is_kept = torch.ones(int(bounds[-1]), dtype=torch.bool)
         for medium, kept in zip(dropping, decisions[len(listed) :], strict=True):
             side = len(medium.grid) // kept.shape[1]
             kept = kept.repeat_interleave(side, 1).repeat_interleave(side, 2)
             is_kept[medium.patches[:, medium.grid]] = kept
-        is_visible = is_kept.clone() if unpadded is None else is_kept & unpadded.flatten()
+        is_visible = is_kept if unpadded is None else is_kept & unpadded.flatten()
         is_computed, is_compared = is_kept.clone(), torch.zeros_like(is_kept)
         for track, compared in zip(listed, decisions, strict=False):
             is_computed[track.patches] = track.computed(compared, is_visible)
@@ -191,14 +191,14 @@ class SkippingCall:
         for patches, _ in known:
             is_computed[patches], is_compared[patches] = False, True
 
-        merged = torch.full_like(is_kept, torch.nan, dtype=torch.float64)
-        for medium, shares in self._to_merge(may_merge, printed, is_computed):
-            listed = [track for track in listed if track.series != medium.series]
-            merged[medium.patches] = 0
-            patches = medium.patches[:, medium.grid.flatten()]
-            merged[patches] = shares[:, None] * is_visible[patches]
-            is_computed[medium.patches] = is_kept[medium.patches] = False
-            is_compared[medium.patches] = True
+        merged = self._merged(may_merge, printed, is_computed, bounds) * is_visible
+        merges = ~merged.isnan()
+        listed = [track for track in listed if not merges[track.patches[0, 0]]]
+        is_computed, is_kept, is_compared = (
+            is_computed & ~merges,
+            is_kept & ~merges,
+            is_compared | merges,
+        )
 
         remembers = any(track.memory for track in listed)
         if is_computed.all() and not (remembers or skipping.always_runs):
@@ -206,7 +206,7 @@ class SkippingCall:
         else:
             chains = [*((x.patches, x.memory) for x in listed), *known]
             subset = Subset(is_computed, is_kept, is_visible, chains, merged)
-            found = tower.run(subset, skipping.spreading, pad(sizes.cumsum(0), (1, 0)), forward)
+            found = tower.run(subset, skipping.spreading, bounds, forward)
         self.computed = [
             found.shares[x.patches[:, x.grid]]
             if skipping.drops(x.layout) or is_compared[x.patches[0, 0]]
@@ -215,22 +215,31 @@ class SkippingCall:
         ]
         return found
 
-    def _to_merge(
-        self, media: list[Medium], printed: list[Tensor], is_computed: Tensor
-    ) -> list[tuple[Medium, Tensor]]:
-        """Return the media that merge, each with the share that merges away of each of its views.
+    def _merged(
+        self, media: list[Medium], printed: list[Tensor], is_computed: Tensor, bounds: Tensor
+    ) -> Tensor:
+        """Return the share that merges away of each patch's unit, or NaN if its medium stays out.
 
         A series merges if that should leave fewer rows than reuse, which starts with `is_computed`.
         """
-        merge, depth, planned = self.skipping.merge or 0, self.tower.depth, []
-        by_merging, by_reuse = Counter[Hashable](), Counter[Hashable]()
+        merged = torch.full_like(is_computed, torch.nan, dtype=torch.float64)
+        if not media:
+            return merged
+        tower, is_printed = self.tower, torch.zeros_like(is_computed)
+        leading, savings = tower.leading_tokens(), defaultdict[Hashable, float](float)
         for medium, found in zip(media, printed, strict=True):
-            shares = [dense_print.limited(merge, x) for x in found.tolist()]
-            planned.append((medium, torch.tensor(shares, dtype=torch.float64)))
-            size, starts = medium.patches.shape[1], is_computed[medium.patches].sum(1).tolist()
-            by_merging[medium.series] += sum(sum(schedule(size, x, depth)) for x in shares)
-            by_reuse[medium.series] += depth * sum(min(round(_SPREAD * x), size) for x in starts)
-        return [(x, shares) for x, shares in planned if by_merging[x.series] < by_reuse[x.series]]
+            is_printed[medium.patches[:, leading:]] = found
+        shares = dense_print.limited(self.skipping.merge or 0, is_printed, tower.units(bounds))
+        for medium in media:
+            shares[medium.patches[:, :leading]] = 0
+            size, starts = medium.patches.shape[1], is_computed[medium.patches].sum(1)
+            by_reuse = (size - _SPREAD * starts).clamp(min=0).sum()
+            by_merging = shares[medium.patches].sum() * (tower.depth + 1) / (2 * tower.depth)
+            savings[medium.series] += float(by_merging - by_reuse)
+        for medium in media:
+            if savings[medium.series] > 0:
+                merged[medium.patches] = shares[medium.patches]
+        return merged
 
     def _kept_tokens(self, medium: Medium) -> Tensor:
         """Return PixelPrune's `[T, H, W]` mask of an image's tokens."""

@@ -84,6 +84,13 @@ class Tower:
     def depth(self) -> int:
         return len(self.module.get_submodule(self.blocks_path))
 
+    def units(self, frame_bounds: Tensor) -> Tensor:
+        """Return the number of each patch's smallest group, within which it may merge."""
+        numbers = torch.repeat_interleave(max(self.groups(frame_bounds), key=len).diff())
+        units = torch.empty_like(numbers)
+        units[self.order()] = numbers
+        return units
+
     def run(
         self, subset: Subset, spreading: Spreading, frame_bounds: Tensor, call: Callable[[Any], Any]
     ) -> Pass:
@@ -97,7 +104,8 @@ class Tower:
         )
         groups, merging = self.groups(frame_bounds), None
         if not merged.isnan().all():
-            merging = Merging(subset.merged, subset.is_visible, groups, spreading[1:])
+            units = self.units(frame_bounds)[order]
+            merging = Merging(subset.merged, units, subset.is_visible, groups, spreading[1:])
         blocks = Blocks(
             RowTable(subset, self.depth),
             spreading,

@@ -53,7 +53,6 @@ class Medium(NamedTuple):
 
 @dataclass
 class Track:
-    series: Hashable
     grid: Tensor
     memory: TileMemory | None
     parts: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -109,6 +108,6 @@ def arranged(
         remembered = (memories or {}).get(medium.size)
         parts = zip(*(x.chunk(medium.tiles) for x in (medium.pixels, medium.patches)), strict=True)
         for tile, part in enumerate(parts):
-            track = Track(medium.series, medium.grid, remembered[tile] if remembered else None)
+            track = Track(medium.grid, remembered[tile] if remembered else None)
             tracks.setdefault((owner, tile), track).parts.append(part)
     return [x for x in tracks.values() if x.memory is not None or len(x.patches) > 1]
