@@ -78,32 +78,10 @@ def _read(path: Path, count: int, span: Span, most: int) -> tuple[Clip, list[str
             if container.format.name == "webp_pipe" or (is_avif and animations > 1):
                 return _by_pillow(path, count, span, most), warnings
             index = _scan(path, container, video, warnings)
-        whole, frames = set(range(len(index.times) - 1)), dict[int, Image.Image]()
-        errors, margin = list[str](), 0
-        while numbers := sorted(whole):
-            times = [time - index.times[numbers[0]] for time in index.times]
-            chosen = [numbers[x] for x in _spread([times[x] for x in numbers], count, span)]
-            if not (missing := set(chosen[:most]) - frames.keys()):
-                break
-            # Damage comes in stretches, so each further round tries more of the neighbours.
-            tried = whole & {near for x in missing for near in range(x - margin, x + margin + 1)}
-            whole, margin = whole - tried, 4 * margin + 4
-            with _open(path) as (container, video):
-                for number, frame in _decode(container, video, index, tried, errors):
-                    whole.add(number)
-                    if number in missing:
-                        frames[number] = _as_shown(frame, video)
-        else:
-            reason = min(errors, default="its video stream has no whole frame")
-            raise CommandError(f"{path}: no frame can be decoded ({reason})")
+        return _by_pyav(path, index, count, span, most, warnings), warnings
     except (av.FFmpegError, OSError) as error:
         problem = "truncated, damaged or not a video or photo"
         raise CommandError(f"{path}: {problem} ({error.strerror or error})") from error
-    if errors:
-        warnings.append(f"{path} has broken frames, so neighbours stand in ({min(errors)})")
-    size = frames[chosen[0]].size
-    shown = [frames.pop(number).resize(size) for number in chosen[:most]]
-    return Clip(shown, [times[x] for x in chosen], times[numbers[-1] + 1]), warnings
 
 
 @contextmanager
@@ -190,6 +168,33 @@ def _decode(
                     yield number, frame
         except av.FFmpegError as error:
             errors.append(str(error.strerror))
+
+
+def _by_pyav(
+    path: Path, index: _Index, count: int, span: Span, most: int, warnings: list[str]
+) -> Clip:
+    """Decode the chosen frames. If one does not come out, choose again from the others."""
+    whole, frames = set(range(len(index.times) - 1)), dict[int, Image.Image]()
+    errors, margin = list[str](), 0
+    while numbers := sorted(whole):
+        times = [time - index.times[numbers[0]] for time in index.times]
+        chosen = [numbers[x] for x in _spread([times[x] for x in numbers], count, span)]
+        if not (missing := set(chosen[:most]) - frames.keys()):
+            if errors:
+                warnings.append(f"{path} has broken frames, so neighbours stand in ({min(errors)})")
+            size = frames[chosen[0]].size
+            shown = [frames.pop(number).resize(size) for number in chosen[:most]]
+            return Clip(shown, [times[number] for number in chosen], times[numbers[-1] + 1])
+        # Damage comes in stretches, so each further round tries more of the neighbours.
+        tried = whole & {near for x in missing for near in range(x - margin, x + margin + 1)}
+        whole, margin = whole - tried, 4 * margin + 4
+        with _open(path) as (container, video):
+            for number, frame in _decode(container, video, index, tried, errors):
+                whole.add(number)
+                if number in missing:
+                    frames[number] = _as_shown(frame, video)
+    reason = min(errors, default="its video stream has no whole frame")
+    raise CommandError(f"{path}: no frame can be decoded ({reason})")
 
 
 def _by_pillow(path: Path, count: int, span: Span, most: int) -> Clip:
