@@ -28,15 +28,30 @@ class Cell(NamedTuple):
     u_ptr: tl.tensor | None
     u_stride: tl.tensor
     guidance: tl.tensor
+    is_guided: tl.tensor | None
+    """It is None unless each row has its own guidance. Where it is false, u is not read."""
 
 
 @triton.jit
 def _load(
-    row_ptr: tl.tensor, stride: tl.tensor, classes: tl.tensor, inside: tl.tensor | None
+    row_ptr: tl.tensor,
+    stride: tl.tensor,
+    classes: tl.tensor,
+    inside: tl.tensor | None,
+    wanted: tl.tensor | None = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return float32 logits, and a mask of those above float16's minimum. NaN is not."""
+    """Return float32 logits, and a mask of those above float16's minimum. NaN is not.
+
+    If `wanted` is false, nothing is read and the logits are 1, which a guidance of 0 cancels.
+    """
     at = row_ptr + classes.to(tl.int64) * stride
-    logits = (tl.load(at) if inside is None else tl.load(at, inside, 0.0)).to(tl.float32)
+    if wanted is None:
+        logits = tl.load(at) if inside is None else tl.load(at, inside, 0.0)
+    else:
+        # The interpreter would broadcast a comparison as a float, and ignore a scalar default of 0.
+        wanted = tl.where(wanted, True, False)
+        logits = tl.load(at, wanted if inside is None else inside & wanted, 1.0)
+    logits = logits.to(tl.float32)
     allowed = logits > LOWEST_FLOAT16
     return logits, allowed if inside is None else allowed & inside
 
@@ -50,7 +65,7 @@ def load_pair(
     if cell.u_ptr is None:
         u = tl.zeros_like(c)
     else:
-        u, also_allowed = _load(cell.u_ptr, cell.u_stride, classes, inside)
+        u, also_allowed = _load(cell.u_ptr, cell.u_stride, classes, inside, cell.is_guided)
         allowed &= also_allowed
         u = tl.where(allowed, u, -INFINITY)
     return tl.where(allowed, c, -INFINITY), u

@@ -13,6 +13,7 @@ from torch import Tensor
 from tokensieve.reference._dtypes import wide
 from tokensieve.reference._masked import best_masked, is_allowed, steps_of
 from tokensieve.reference._philox import philox
+from tokensieve.reference._settings import Setting, factors, per_row, temperatures, unless_unguided
 
 
 class Step(NamedTuple):
@@ -39,26 +40,38 @@ def step(
     row_steps: Tensor | None,
     reveal_count: int,
     row_counts: Tensor | None,
-    threshold: float | None,
-    temperature: float,
+    threshold: Setting | None,
+    temperature: Setting,
     top_k: int | None,
     top_p: float | None,
     score: str,
-    guidance_scale: float,
-    edit_threshold: float | None,
+    guidance_scale: Setting,
+    edit_threshold: Setting | None,
     editable: Tensor | None,
     always_cut: bool = False,
 ) -> Step:
     """Run one step, and update `tokens` in place.
 
     A row is at step `step_index + row_steps[row]`. If `row_counts` is given, it takes the place of
-    `reveal_count`.
+    `reveal_count`. Each setting is a number, or a `[B]` tensor with an entry for each row.
     """
-    if not (temperature or always_cut):
-        top_k = top_p = None
-    x = guided(logits, u_logits, mask_id, guidance_scale)
-    noise = uniforms(tokens, seeds, steps_of(seeds, step_index, row_steps)) if temperature else None
-    predicted, confidence = predict(x, mask_id, temperature, top_k, top_p, score, noise)
+    guidance = factors(guidance_scale, logits)
+    u = None if u_logits is None else unless_unguided(u_logits, logits, guidance)
+    x = guided(logits, u, mask_id, guidance)
+
+    def greedy() -> tuple[Tensor, Tensor]:
+        cuts = (top_k, top_p) if always_cut else (None, None)
+        return predict(x, mask_id, 1, *cuts, score, None)
+
+    def sampled() -> tuple[Tensor, Tensor]:
+        noise = uniforms(tokens, seeds, steps_of(seeds, step_index, row_steps))
+        return predict(x, mask_id, temperatures(temperature, x), top_k, top_p, score, noise)
+
+    if isinstance(temperature, Tensor):
+        samples = temperatures(temperature, x)[..., 0] > 0
+        predicted, confidence = map(torch.where, (samples, samples), sampled(), greedy())
+    else:
+        predicted, confidence = sampled() if temperature else greedy()
 
     is_open = open_positions(tokens, mask_id, edit_threshold, editable)
     predicted, confidence = predicted.where(is_open, tokens), confidence.where(is_open, 0)
@@ -67,14 +80,18 @@ def step(
 
 
 def open_positions(
-    tokens: Tensor, mask_id: int, edit_threshold: float | None, editable: Tensor | None
+    tokens: Tensor, mask_id: int, edit_threshold: Setting | None, editable: Tensor | None
 ) -> Tensor:
-    """Return a `[B, L]` bool tensor that is true where this step may change the token."""
-    is_open = (tokens == mask_id) | (edit_threshold is not None)
+    """Return a `[B, L]` bool tensor that is true where this step may change the token.
+
+    A row whose own edit threshold is +inf or NaN makes no edits.
+    """
+    edits = edit_threshold is not None and per_row(edit_threshold, tokens) < torch.inf
+    is_open = (tokens == mask_id) | edits
     return is_open if editable is None else is_open & editable
 
 
-def guided(c: Tensor, u: Tensor | None, mask_id: int, guidance_scale: float) -> Tensor:
+def guided(c: Tensor, u: Tensor | None, mask_id: int, guidance_scale: Setting) -> Tensor:
     """Return the guided logits, c + g·(c − u).
 
     A class that either input rules out gets −inf. Any other gets +inf if either input is +inf.
@@ -91,7 +108,7 @@ def guided(c: Tensor, u: Tensor | None, mask_id: int, guidance_scale: float) -> 
 def predict(
     x: Tensor,
     mask_id: int,
-    temperature: float,
+    temperature: Setting,
     top_k: int | None,
     top_p: float | None,
     score: str,
@@ -99,27 +116,27 @@ def predict(
 ) -> tuple[Tensor, Tensor]:
     """Return a token and its confidence for each row of the `[..., V]` logits.
 
-    Without `noise` the token is the likeliest one. A row that has no class left, or has a logit of
-    +inf, gets a confidence of −inf.
+    Without `noise` the token is the likeliest one, and the temperature must be 1. A row that has no
+    class left, or has a logit of +inf, gets a confidence of −inf.
     """
     top, tokens = x.max(-1)
     if noise is None and top_k is None and top_p is None:
         p = x.softmax(-1)
     else:
-        p = probabilities(x, temperature or 1, floor(x, temperature or 1, top_k, top_p))
+        p = probabilities(x, temperature, floor(x, temperature, top_k, top_p))
     if noise is not None:
         tokens = draw(p, noise)
     confidence, sound = confidence_of(tokens, x, p, score), top.isfinite()
     return tokens.where(sound, int(mask_id == 0)), confidence.where(sound, -torch.inf)
 
 
-def probabilities(x: Tensor, temperature: float, lowest: Tensor | None = None) -> Tensor:
+def probabilities(x: Tensor, temperature: Setting, lowest: Tensor | None = None) -> Tensor:
     """Return the softmax of x / τ, over the classes whose logit is at least `lowest`."""
     scaled = (x - x.amax(-1, keepdim=True)) / temperature
     return (scaled if lowest is None else scaled.masked_fill(x < lowest, -torch.inf)).softmax(-1)
 
 
-def floor(x: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> Tensor | None:
+def floor(x: Tensor, temperature: Setting, top_k: int | None, top_p: float | None) -> Tensor | None:
     """Return the lowest logit that top-k and then top-p keep, as `[..., 1]`."""
     lowest = None if top_k is None else x.topk(top_k).values[..., -1:]
     if top_p is not None:
@@ -159,16 +176,18 @@ def reveal(
     confidence: Tensor,
     mask_id: int,
     counts: Tensor | int,
-    threshold: float | None,
-    edit_threshold: float | None,
+    threshold: Setting | None,
+    edit_threshold: Setting | None,
 ) -> Step:
     """Reveal the most confident masked positions and all above the threshold, and make edits."""
     masked = (tokens == mask_id) & (predicted != mask_id)  # Only a closed position predicts it.
     revealed, edited = best_masked(confidence, masked, counts), torch.zeros_like(masked)
     if threshold is not None:
-        revealed = revealed | (masked & (confidence > threshold))
+        revealed = revealed | (masked & (confidence > per_row(threshold, confidence)))
     if edit_threshold is not None:
-        edited = ~masked & (predicted != tokens) & (confidence > edit_threshold)
+        edited = (
+            ~masked & (predicted != tokens) & (confidence > per_row(edit_threshold, confidence))
+        )
     changed, done = revealed | edited, ~((masked & ~revealed) | edited).any(1)
     tokens.copy_(predicted.where(changed, tokens))
     return Step(predicted.contiguous(), confidence.contiguous(), changed.contiguous(), done)

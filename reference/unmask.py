@@ -17,6 +17,7 @@ from torch import Tensor
 from tokensieve.reference._dtypes import wide
 from tokensieve.reference._masked import best_masked, is_allowed, steps_of
 from tokensieve.reference._philox import philox, uniform
+from tokensieve.reference._settings import Setting, factors, is_used, temperatures, unless_unguided
 
 TINY = 1e-10
 POSITION_GROUP = -1
@@ -110,22 +111,27 @@ def step(
     lengths: Tensor | None,
     c_offsets: Tensor | None,
     u_offsets: Tensor | None,
-    guidance_scale: float,
-    class_temperature: float,
+    guidance_scale: Setting,
+    class_temperature: Setting,
     top_k: int,
-    layer_penalty_factor: float,
-    position_temperature: float,
+    layer_penalty_factor: Setting,
+    position_temperature: Setting,
 ) -> None:
-    """Predict and reveal, with Philox noise. Each row is at step `step_index + row_steps[row]`."""
+    """Predict and reveal, with Philox noise. Each row is at step `step_index + row_steps[row]`.
+
+    Each setting is a number, or a `[B]` tensor with an entry for each row.
+    """
     cells, steps = all_cells(tokens), steps_of(seeds, step_index, row_steps)
     c = logits_of(cells, c_logits, c_offsets)
-    u = None if u_logits is None else logits_of(cells, u_logits, u_offsets)
-    log_probs = guided_log_probs(c, u, mask_id, guidance_scale, shift=subtract_max)
-    noise = class_uniforms(cells, seeds, steps, c.shape[-1]) if class_temperature else None
-    predicted, confidence = choose(log_probs, mask_id, class_temperature, top_k, noise, centre=True)
+    u, guidance = None, factors(guidance_scale, c)
+    if u_logits is not None:
+        u = unless_unguided(logits_of(cells, u_logits, u_offsets), c, guidance)
+    log_probs = guided_log_probs(c, u, mask_id, guidance, shift=subtract_max)
+    noise = class_uniforms(cells, seeds, steps, c.shape[-1]) if is_used(class_temperature) else None
+    temperature = temperatures(class_temperature, c)
+    predicted, confidence = choose(log_probs, mask_id, temperature, top_k, noise, centre=True)
 
-    noise = position_uniforms(cells, seeds, steps) if position_temperature else None
-    rank = rank_cells(confidence, layer_penalty_factor, position_temperature, noise)
+    rank = seeded_ranks(confidence, seeds, steps, layer_penalty_factor, position_temperature)
     reveal(tokens, predicted, rank, masked_cells(tokens, mask_id, lengths), reveal_counts)
 
 
@@ -141,7 +147,7 @@ def guided_log_probs(
     c_logits: Tensor,
     u_logits: Tensor | None,
     mask_id: int,
-    guidance_scale: float,
+    guidance_scale: Setting,
     shift: Callable[[Tensor], Tensor] = _log_softmax,
 ) -> Tensor:
     """Apply classifier-free guidance: return log_softmax(c + g·(c − u)).
@@ -167,7 +173,7 @@ def guided_log_probs(
 def choose(
     log_probs: Tensor,
     mask_id: int,
-    temperature: float,
+    temperature: Setting,
     top_k: int,
     uniforms: Tensor | None,
     centre: bool = False,
@@ -183,7 +189,8 @@ def choose(
         kept = log_probs.where(largest(log_probs, top_k), -torch.inf)
         kept = subtract_max(kept) if centre else kept
         score, drawn = (kept / temperature + gumbel(uniforms)).max(-1)
-        tokens = drawn.where(score > -torch.inf, tokens)  # A tiny temperature can overflow.
+        # The score is NaN at a temperature of 0, and a tiny one can overflow. The best class stays.
+        tokens = drawn.where(score > -torch.inf, tokens)
     return tokens.where(confidence > -torch.inf, int(mask_id == 0)), confidence
 
 
@@ -195,8 +202,18 @@ def largest(values: Tensor, k: int) -> Tensor:
     return above | (tied & (tied.cumsum(-1, dtype=torch.int32) <= places))
 
 
+def seeded_ranks(
+    confidence: Tensor, seeds: Tensor, steps: Tensor, penalty: Setting, temperature: Setting
+) -> Tensor:
+    """Return `rank_cells` with each row's own settings and Philox noise."""
+    noise = position_uniforms(all_cells(confidence), seeds, steps) if is_used(temperature) else None
+    return rank_cells(
+        confidence, factors(penalty, confidence), temperatures(temperature, confidence), noise
+    )
+
+
 def rank_cells(
-    confidence: Tensor, layer_penalty_factor: float, temperature: float, uniforms: Tensor | None
+    confidence: Tensor, layer_penalty_factor: Setting, temperature: Setting, uniforms: Tensor | None
 ) -> Tensor:
     """Return each cell's rank, `[B, C, T]`. The higher it is, the sooner the cell is revealed.
 
@@ -205,7 +222,8 @@ def rank_cells(
     codebook = torch.arange(confidence.shape[1], dtype=wide(confidence), device=confidence.device)
     rank = confidence - codebook[:, None] * layer_penalty_factor
     if uniforms is not None:
-        rank = rank / temperature + gumbel(uniforms)
+        noisy = rank / temperature + gumbel(uniforms)
+        rank = noisy.where(temperature > 0, rank) if isinstance(temperature, Tensor) else noisy
     return rank.masked_fill(rank.isnan(), -torch.inf)
 
 

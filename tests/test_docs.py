@@ -175,6 +175,7 @@ EXAMPLES = {
         (dict, lambda names: names["MASK"] not in names["tokens"]),
         (a_masked_model, generates_with_and_without_a_shift),
         (a_llada, lambda names: type(names["pipe"].scheduler).__name__.startswith("Fused")),
+        (dict, shapes(tokens=(2, 32))),
     ],
     "transformers.md": [
         (dict, lambda names: "suit" in names["answer"]),
@@ -184,7 +185,11 @@ EXAMPLES = {
         (a_qwen, decodes_as_generate_does),
         (a_qwen, lambda names: "And then?" in names["processor"].decode(names["second"][0][0])),
     ],
-    "unmask.md": [(dict, shapes(first=(8, 25), second=(8, 18)))],
+    "unmask.md": [
+        (dict, shapes(first=(8, 25), second=(8, 18))),
+        (dict, shapes(alone=(1, 8, 10))),
+        (dict, shapes(tokens=(2, 8, 5))),
+    ],
     "vidcom2.md": [(dict, shapes(kept=(256, 576)))],
 }
 

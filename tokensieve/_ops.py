@@ -35,7 +35,8 @@ def define(
 
     Args:
         schema: The op's name and signature. It takes the implementations' arguments, and then
-            `str backend`. The device of its first tensor decides what `auto` means.
+            `str backend`. The device of its first tensor decides what `auto` means. A parameter
+            that takes a number or a tensor has the type `float|Tensor`, or `float?|Tensor`.
         fake: It returns empty results of the right shapes and dtypes, for `torch.compile`.
         reference: The implementation in plain PyTorch.
         triton: The launcher of the kernels.
@@ -48,10 +49,17 @@ def define(
     """
     parameters = schema.partition("->")[0].split(",")
     written = [i for i, parameter in enumerate(parameters) if "!" in parameter]  # As `Tensor(a!)`.
+    either = [i for i, parameter in enumerate(parameters) if "|Tensor" in parameter]
+    # PyTorch's schemas have no unions, so each of those gets a second parameter for its tensor.
+    added = "".join(f"Tensor? {parameters[i].split()[-1]}_tensor, " for i in either)
+    schema = schema.replace("|Tensor", "").replace("str backend", f"{added}str backend")
     launch = _plans.planned(functools.wraps(reference)(functools.partial(triton)), varying)
 
     def on_backend(*arguments: Any) -> Any:
         *inputs, backend = arguments
+        for i in reversed(either):
+            if (tensor := inputs.pop()) is not None:
+                inputs[i] = tensor
         first = inputs[0][0] if isinstance(inputs[0], list) else inputs[0]
         implementation = fast if fast and backend == "auto" else reference
         if uses_triton(first.device, backend):
@@ -70,7 +78,17 @@ def define(
     _torch.never_trace(run)
     op = _registry.register(schema, run, fake, cuda_graphs and not prepare)
     _plans.OPS[op] = on_backend, written
-    return op
+
+    def with_tensors_apart(*arguments: Any) -> Any:
+        *inputs, backend = arguments
+        for i in either:
+            inputs[i], tensor = (
+                (0.0, inputs[i]) if isinstance(inputs[i], Tensor) else (inputs[i], None)
+            )
+            inputs.append(tensor)
+        return op(*inputs, backend)
+
+    return with_tensors_apart if either else op
 
 
 def public(varying: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -1,16 +1,20 @@
 """The argument checks of `tokensieve.unmask`. `tokensieve.text_diffusion` uses many of them too."""
 
 import math
+from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from tokensieve import _ops, _validate
+from tokensieve.reference._settings import MAX_FLOAT, Setting, is_used
 
 MAX_VOCABULARY = 2**20
 MAX_ROWS = MAX_CODEBOOKS = 65_535  # Each is a dimension of the launch grid, which has this limit.
 MAX_CELLS = 2**30  # A row's cells are numbered in 32 bits; element offsets have 64.
-MAX_FLOAT = 1e30  # It and its inverse are well within float32.
+
+_REALS = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32)
 
 
 def canvas(tokens: Tensor) -> None:
@@ -22,7 +26,7 @@ def canvas(tokens: Tensor) -> None:
 def branches(
     c_logits: Tensor,
     u_logits: Tensor | None,
-    guidance_scale: float,
+    guidance_scale: Setting,
     backend: str,
     tokens: Tensor | None = None,
 ) -> Tensor | None:
@@ -31,7 +35,7 @@ def branches(
     If the canvas `tokens` is given, each set may have more frames than the canvas does.
     """
     _logits("c_logits", c_logits, backend, tokens)
-    if guidance_scale == 0:
+    if not is_used(guidance_scale):
         return None
     u_logits = required(u_logits, guidance_scale)
     _logits("u_logits", u_logits, backend, tokens)
@@ -39,9 +43,10 @@ def branches(
     return _ops.detached(u_logits)
 
 
-def required(u_logits: Tensor | None, guidance_scale: float) -> Tensor:
+def required(u_logits: Tensor | None, guidance_scale: Setting) -> Tensor:
     if u_logits is None:
-        raise TypeError(f"u_logits may be None only if guidance_scale is 0, got {guidance_scale}")
+        found = "a tensor" if isinstance(guidance_scale, Tensor) else guidance_scale
+        raise TypeError(f"u_logits may be None only if guidance_scale is 0, got {found}")
     return u_logits
 
 
@@ -82,11 +87,26 @@ def number_or_rows(
 def per_row(tokens: Tensor, **vectors: Tensor) -> None:
     for name, vector in vectors.items():
         _validate.indices(name, vector, "[B]", tokens.device)
-        if vector.shape[0] != tokens.shape[0]:
-            raise ValueError(
-                f"{name} must have shape [{tokens.shape[0]}], an entry for each row of tokens, "
-                f"got {list(vector.shape)}"
-            )
+        _one_for_each_row(name, vector, tokens)
+
+
+def setting(
+    name: str, value: Setting, number: Callable[[str, float], float], tokens: Tensor
+) -> Setting:
+    """Check a tensor with an entry for each row, or else give the value to the check `number`.
+
+    A 0-d tensor is a number if it is on the CPU. On a GPU it is the entry of every row.
+    """
+    if not isinstance(value, Tensor) or (value.is_cpu and not value.ndim):
+        return number(name, cast(float, value))
+    vector = _validate.tensor(name, value if value.ndim else value.expand(tokens.shape[0]), "[B]")
+    if vector.dtype not in _REALS:
+        raise TypeError(
+            f"{name} must hold floats of 16 bits or more, int64 or int32, got {vector.dtype}"
+        )
+    _validate.on_device(name, vector, tokens.device)
+    _one_for_each_row(name, vector, tokens)
+    return _ops.detached(vector)
 
 
 def predictions(tokens: Tensor, pred_tokens: Tensor, scores: Tensor, backend: str) -> None:
@@ -130,6 +150,14 @@ def ramp(num_step: int, t_shift: float) -> tuple[int, float]:
 def generator(value: object) -> None:
     if value is not None and not isinstance(value, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator or None, got {type(value).__name__}")
+
+
+def _one_for_each_row(name: str, vector: Tensor, tokens: Tensor) -> None:
+    if vector.shape[0] != tokens.shape[0]:
+        raise ValueError(
+            f"{name} must have shape [{tokens.shape[0]}], an entry for each row of tokens, "
+            f"got {list(vector.shape)}"
+        )
 
 
 def _logits(name: str, logits: Tensor, backend: str, tokens: Tensor | None) -> None:

@@ -5,9 +5,7 @@ position, and *reveals* the confident predictions by writing them into the block
 for a batch of B rows.
 """
 
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -16,6 +14,7 @@ from tokensieve import _ops, _validate
 from tokensieve import _unmask_arguments as check
 from tokensieve._ops import Backend
 from tokensieve.reference import text_diffusion as reference
+from tokensieve.reference._settings import is_used
 from tokensieve.reference.fast import text_diffusion as fast
 from tokensieve.reference.text_diffusion import Step
 
@@ -39,15 +38,15 @@ def step(
     seeds: Tensor,
     step_index: int | Tensor,
     reveal_counts: int | Tensor = 1,
-    threshold: float | None = None,
-    temperature: float = 0.0,
+    threshold: float | Tensor | None = None,
+    temperature: float | Tensor = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
     always_cut: bool = False,
     score: Score = "probability",
     u_logits: Tensor | None = None,
-    guidance_scale: float = 0.0,
-    edit_threshold: float | None = None,
+    guidance_scale: float | Tensor = 0.0,
+    edit_threshold: float | Tensor | None = None,
     editable: Tensor | None = None,
     backend: Backend = "auto",
 ) -> Step:
@@ -57,6 +56,10 @@ def step(
     tokens alone and in any batch. A class whose logit is NaN or at most −65,504 has
     probability 0. A position that has no class left, or has a logit of +inf, predicts the lowest
     class that is not the mask, with a confidence of −inf.
+
+    The temperature, the guidance scale and the two thresholds are each a number, or a `[B]` tensor
+    on the tokens' device with an entry for each row. Entries that are out of range are clamped. A
+    temperature or a scale of NaN counts as 0, and a threshold of +inf or NaN counts as None.
 
     Args:
         tokens: The `[B, L]` int64 or int32 block, which is updated in place. Every mask in it can
@@ -80,7 +83,7 @@ def step(
             temperature, top-k and top-p, and `"untempered"` is its probability before them.
             `"margin"` is the largest probability minus the second, and `"entropy"` is Σ p·log p.
         u_logits: The unconditional logits, with the shape and dtype of `logits`. They are needed
-            only with guidance.
+            only with guidance. Those of a row whose own scale is 0 may hold anything.
         guidance_scale: The scale g of classifier-free guidance, which uses c + g·(c − u).
         edit_threshold: A position that is already revealed is rewritten if another token is
             predicted there with a confidence above this.
@@ -100,29 +103,30 @@ def step(
         (tensor([[1, 3, 2]]), tensor([[1, 0, 2]]), tensor([False]))
     """
     _check_tokens(tokens)
-    guidance_scale = check.factor("guidance_scale", guidance_scale)
+    guidance_scale = check.setting("guidance_scale", guidance_scale, check.factor, tokens)
     _check_logits("logits", logits, tokens, backend)
-    if guidance_scale:
+    if is_used(guidance_scale):
         u_logits = check.required(u_logits, guidance_scale)
         _check_logits("u_logits", u_logits, tokens, backend)
         check.alike(u_logits, "logits", logits)
+    else:
+        u_logits = None
     vocabulary = logits.shape[-1]
     mask_id = _validate.integer("mask_id", mask_id, 0, vocabulary - 1)
     check.per_row(tokens, seeds=seeds)
     steps = check.number_or_rows("step_index", step_index, 0, tokens)
     counts = check.number_or_rows("reveal_counts", reveal_counts, -_validate.MAX_INT32, tokens)
 
-    temperature = check.temperature("temperature", temperature)
+    temperature = check.setting("temperature", temperature, check.temperature, tokens)
     top_k = vocabulary if top_k is None else _validate.integer("top_k", top_k, 1)
     top_p = 1.0 if top_p is None else _validate.fraction("top_p", top_p, closed=True)
-    if not (_validate.flag("always_cut", always_cut) or temperature):
-        top_k, top_p = vocabulary, 1.0
+    always_cut = _validate.flag("always_cut", always_cut)
     if not isinstance(score, str) or score not in _SCORES:
         raise ValueError(f"score must be one of {', '.join(map(repr, _SCORES))}, got {score!r}")
     if threshold is not None:
-        threshold = check.factor("threshold", threshold)
+        threshold = check.setting("threshold", threshold, check.factor, tokens)
     if edit_threshold is not None:
-        edit_threshold = check.factor("edit_threshold", edit_threshold)
+        edit_threshold = check.setting("edit_threshold", edit_threshold, check.factor, tokens)
     if editable is not None:
         _check_editable(editable, tokens)
 
@@ -131,11 +135,10 @@ def step(
         return Step(predicted, confidence, changed, done.fill_(True))
     return Step(
         *_step(
-            tokens, _ops.detached(logits),
-            _ops.detached(u_logits) if guidance_scale and u_logits is not None else None,
+            tokens, _ops.detached(logits), None if u_logits is None else _ops.detached(u_logits),
             mask_id, seeds, *steps, *counts, threshold, temperature,
             top_k if top_k < vocabulary else None, top_p if top_p < 1 else None, score,
-            guidance_scale, edit_threshold, editable, backend,
+            guidance_scale, edit_threshold, editable, always_cut, backend,
         )
     )  # fmt: skip
 
@@ -176,20 +179,15 @@ def _empty_step(
     return predicted, _ops.empty_scores(logits), changed, changed.new_empty(tokens.shape[0])
 
 
-def _with_every_cut(step: Callable[..., Any]) -> Callable[..., Any]:
-    """The op receives only the cuts that apply, so its backends run with `always_cut=True`."""
-    return functools.wraps(step)(lambda *arguments: step(*arguments, True))
-
-
 _step = _ops.define(
     "text_diffusion_step(Tensor(a!) tokens, Tensor logits, Tensor? u_logits, SymInt mask_id, "
     "Tensor seeds, SymInt step_index, Tensor? row_steps, SymInt reveal_count, Tensor? row_counts, "
-    "float? threshold, float temperature, SymInt? top_k, float? top_p, str score, "
-    "float guidance_scale, float? edit_threshold, Tensor? editable, str backend) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "float?|Tensor threshold, float|Tensor temperature, SymInt? top_k, float? top_p, str score, "
+    "float|Tensor guidance_scale, float?|Tensor edit_threshold, Tensor? editable, "
+    "bool always_cut, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
     fake=_empty_step,
-    reference=_with_every_cut(reference.step),
-    triton=_with_every_cut(kernels.step),
-    fast=_with_every_cut(fast.step),
+    reference=reference.step,
+    triton=kernels.step,
+    fast=fast.step,
     varying="step_index",
 )

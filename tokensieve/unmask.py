@@ -3,8 +3,8 @@
 The model's output is a grid of audio tokens, the *canvas*, with C codebooks and T frames. Every
 cell starts as the mask token. Each step predicts one of V classes for every masked cell, and
 *reveals* the most confident cells by writing their predictions into the canvas. `step` does both
-for a batch of B requests, which may differ in length. The other four functions can replace those of
-the same names in the M* engine's port of OmniVoice.
+for a batch of B requests, which may differ in length and in their settings. The other four
+functions can replace those of the same names in the M* engine's first port of OmniVoice.
 
 Every function that takes tensors also takes `backend`. The default, `"auto"`, runs the Triton
 kernels on GPU tensors and PyTorch code on any others. Logits may be float32, float16 or bfloat16,
@@ -52,25 +52,30 @@ def step(
     lengths: Tensor | None = None,
     c_offsets: Tensor | None = None,
     u_offsets: Tensor | None = None,
-    guidance_scale: float = 2.0,
-    class_temperature: float = 0.0,
+    guidance_scale: float | Tensor = 2.0,
+    class_temperature: float | Tensor = 0.0,
     top_k_ratio: float = _TOP_K_RATIO,
-    layer_penalty_factor: float = 5.0,
-    position_temperature: float = 5.0,
+    layer_penalty_factor: float | Tensor = 5.0,
+    position_temperature: float | Tensor = 5.0,
     backend: Backend = "auto",
 ) -> Tensor:
     """Predict a token for each masked cell, and reveal each request's best cells in place.
 
     The random noise depends only on the seed, the step, the codebook, the frame and the class.
     Given the same logits, a request therefore gets the same canvas whether it runs alone, in a
-    batch or with padding. Every `[B]` argument is an int64 or int32 tensor on the canvas's device,
-    with one entry for each request. Entries that are out of range are clamped.
+    batch or with padding.
+
+    Every `[B]` argument is a tensor on the canvas's device, with one entry for each request, and
+    entries that are out of range are clamped. Counts, seeds, steps, lengths and offsets are int64
+    or int32. The guidance scale, the two temperatures and the layer penalty are each a number, or
+    a `[B]` tensor in which NaN counts as 0.
 
     Args:
         tokens: The canvas, `[B, C, T]` int64 or int32.
         c_logits: The model's logits with the prompt (conditional), `[B, C, T or more, V]`.
         u_logits: Its logits without the prompt (unconditional), `[B, C, T or more, V]`. If
-            `guidance_scale` is 0, they are not used and may be None.
+            `guidance_scale` is the number 0, they may be None. Those of a request whose own scale
+            is 0 are not used, and may hold anything.
         mask_id: The class that marks a masked cell. It is never predicted.
         reveal_counts: How many cells each request reveals, `[B]`. A request with fewer masked
             cells reveals all of them.
@@ -105,7 +110,7 @@ def step(
     """
     check = _unmask_arguments
     check.canvas(tokens)
-    guidance_scale = check.factor("guidance_scale", guidance_scale)
+    guidance_scale = check.setting("guidance_scale", guidance_scale, check.factor, tokens)
     u_logits = check.branches(c_logits, u_logits, guidance_scale, backend, tokens)
     vocabulary = c_logits.shape[-1]
     mask_id = _validate.integer("mask_id", mask_id, 0, vocabulary - 1)
@@ -115,15 +120,19 @@ def step(
     optional = {"lengths": lengths, "c_offsets": c_offsets, "u_offsets": u_offsets}
     check.per_row(tokens, **{name: value for name, value in optional.items() if value is not None})
 
-    class_temperature = check.temperature("class_temperature", class_temperature)
     top_k = check.top_k(top_k_ratio, vocabulary)
-    layer_penalty_factor = check.factor("layer_penalty_factor", layer_penalty_factor)
-    position_temperature = check.temperature("position_temperature", position_temperature)
+    class_temperature = check.setting(
+        "class_temperature", class_temperature, check.temperature, tokens
+    )
+    penalty = check.setting("layer_penalty_factor", layer_penalty_factor, check.factor, tokens)
+    position_temperature = check.setting(
+        "position_temperature", position_temperature, check.temperature, tokens
+    )
     if tokens.numel():
         _step(
             tokens, _ops.detached(c_logits), u_logits, mask_id, reveal_counts, seeds,
             step_index, row_steps, lengths, c_offsets, u_offsets, guidance_scale,
-            class_temperature, top_k, layer_penalty_factor, position_temperature, backend,
+            class_temperature, top_k, penalty, position_temperature, backend,
         )  # fmt: skip
     return tokens
 
@@ -313,8 +322,9 @@ def _empty_predictions(c_logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 _step = _ops.define(
     "unmask_step(Tensor(a!) tokens, Tensor c_logits, Tensor? u_logits, SymInt mask_id, "
     "Tensor reveal_counts, Tensor seeds, SymInt step_index, Tensor? row_steps, Tensor? lengths, "
-    "Tensor? c_offsets, Tensor? u_offsets, float guidance_scale, float class_temperature, "
-    "SymInt top_k, float layer_penalty_factor, float position_temperature, str backend) -> ()",
+    "Tensor? c_offsets, Tensor? u_offsets, float|Tensor guidance_scale, "
+    "float|Tensor class_temperature, SymInt top_k, float|Tensor layer_penalty_factor, "
+    "float|Tensor position_temperature, str backend) -> ()",
     fake=lambda *_: None,
     reference=reference.step,
     triton=kernels.step,

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tokensieve.kernels import _device
 from tokensieve.kernels._logits import LOG2_E
+from tokensieve.kernels._settings import inverted
 from tokensieve.kernels.text_diffusion._cut import cut
 from tokensieve.kernels.text_diffusion._draw import draw
 from tokensieve.kernels.text_diffusion._reveal import reveal
@@ -33,29 +34,31 @@ def step(
     row_steps: Tensor | None,
     reveal_count: int,
     row_counts: Tensor | None,
-    threshold: float | None,
-    temperature: float,
+    threshold: float | Tensor | None,
+    temperature: float | Tensor,
     top_k: int | None,
     top_p: float | None,
     score: str,
-    guidance_scale: float,
-    edit_threshold: float | None,
+    guidance_scale: float | Tensor,
+    edit_threshold: float | Tensor | None,
     editable: Tensor | None,
     always_cut: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A row is at step `step_index + row_steps[row]`. `row_counts` replaces `reveal_count`."""
-    edits, sharpness = edit_threshold is not None, LOG2_E.value / (temperature or 1)
-    source = source_of(tokens, edits, editable, logits, u_logits, guidance_scale, mask_id)
+    samples = isinstance(temperature, Tensor) or temperature > 0
+    temperatures = inverted(temperature, LOG2_E.value)
+    source = source_of(tokens, edit_threshold, editable, logits, u_logits, guidance_scale, mask_id)
     with _device.enter(tokens.device) as gpu:
-        whole = kept = sum_chunks(gpu, source, sharpness, score, None)
+        whole = kept = sum_chunks(gpu, source, temperatures, score, None)
         floors = None
         for limit, by_mass in ((top_k, False), (top_p, True)):
-            if (temperature or always_cut) and limit is not None:
-                floors = cut(gpu, source, sharpness, kept, floors, limit, by_mass)
-                kept = sum_chunks(gpu, source, sharpness, score, floors.lowest)
+            if (samples or always_cut) and limit is not None:
+                floors = cut(gpu, source, temperatures, kept, floors, limit, by_mass, always_cut)
+                kept = sum_chunks(gpu, source, temperatures, score, floors.lowest)
+        lowest = None if floors is None else floors.lowest
         predicted, confidence = draw(
-            gpu, source, sharpness, score, whole, kept, None if floors is None else floors.lowest,
-            seeds if temperature else None, step_index, row_steps,
+            gpu, source, temperatures, score, whole, kept, lowest,
+            seeds if samples else None, step_index, row_steps,
         )  # fmt: skip
         changed, done = reveal(
             gpu, source, predicted, confidence, reveal_count, row_counts, threshold, edit_threshold

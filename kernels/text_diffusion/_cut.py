@@ -18,7 +18,14 @@ from tokensieve.autotune import Config, Gpu, tunable
 from tokensieve.kernels._keys import compact
 from tokensieve.kernels._logits import LOWEST_FLOAT32
 from tokensieve.kernels._primitives import INFINITY, is_finite
-from tokensieve.kernels.text_diffusion._source import Source, is_closed, load_block, own_index
+from tokensieve.kernels._settings import Setting, value_of
+from tokensieve.kernels.text_diffusion._source import (
+    Source,
+    is_closed,
+    load_block,
+    own_index,
+    own_sharpness,
+)
 from tokensieve.kernels.text_diffusion._sums import Sums, chunking, load_chunks, load_tops, weigh
 
 
@@ -61,21 +68,26 @@ def cut_config(gpu: Gpu, dtype: torch.dtype, vocabulary: int) -> Config:
 def cut(
     gpu: Gpu,
     source: Source,
-    sharpness: float,
+    temperatures: Setting,
     sums: Sums,
     earlier: Floors | None,
     limit: float,
     by_mass: bool,
+    always: bool,
 ) -> Floors:
-    """`limit` is p if `by_mass`, and otherwise k. `sums` are over what an `earlier` cut left."""
+    """`limit` is p if `by_mass`, and otherwise k. `sums` are over what an `earlier` cut left.
+
+    Unless `always` is true, a row that has its own temperature of 0 keeps all of its classes.
+    """
     rows, positions, vocabulary = source.c.shape
     config = cut_config(gpu, source.c.dtype, vocabulary)
     lowest = sums.tops.new_empty((rows, positions))
     floors = Floors(lowest, torch.empty_like(lowest, dtype=torch.int32))
     _cut_kernel[positions, rows](
-        source, sharpness, sums, *(earlier or (None, None)), float(limit), floors,
+        source, temperatures, sums, *(earlier or (None, None)), float(limit), floors,
         lowest.new_empty((rows, positions, config["BLOCK"])),
-        BY_MASS=by_mass, **chunking(source), **config, enable_fp_fusion=True,
+        BY_MASS=by_mass, EVERY_ROW=always or temperatures.vector is None,
+        **chunking(source), **config, enable_fp_fusion=True,
     )  # fmt: skip
     return floors
 
@@ -121,7 +133,7 @@ def _weights(
 @triton.jit
 def _cut_kernel(
     source: Source,
-    sharpness: tl.tensor,
+    temperatures: Setting,
     sums: Sums,
     earlier_lowest_ptr: tl.tensor | None,
     earlier_counts_ptr: tl.tensor | None,
@@ -129,6 +141,7 @@ def _cut_kernel(
     floors: Floors,
     spare_ptr: tl.tensor,
     BY_MASS: tl.constexpr,
+    EVERY_ROW: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -142,9 +155,9 @@ def _cut_kernel(
         low = tl.load(earlier_lowest_ptr + own_index())
         count = tl.load(earlier_counts_ptr + own_index())
     tops = load_tops(sums, V, CHUNK, CHUNKS)
-    top = tl.max(tops, 0)
+    top, sharpness = tl.max(tops, 0), own_sharpness(temperatures)
 
-    if is_finite(top):
+    if is_finite(top) and (EVERY_ROW or value_of(temperatures, tl.program_id(1)) > 0):
         if BY_MASS:
             masses = load_chunks(sums.masses, 0.0, V, CHUNK, CHUNKS)
             total = tl.sum(weigh(masses, tops, top, sharpness), 0)

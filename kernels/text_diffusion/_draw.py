@@ -14,12 +14,14 @@ from torch import Tensor
 from tokensieve.autotune import Config, Gpu, tunable
 from tokensieve.kernels._logits import LOG2_E, first_at
 from tokensieve.kernels._primitives import INFINITY, Constant, is_finite
+from tokensieve.kernels._settings import Setting, value_of
 from tokensieve.kernels._vectors import entry, step_of, with_stride
 from tokensieve.kernels.text_diffusion._source import (
     Source,
     is_closed,
     load_block,
     own_index,
+    own_sharpness,
     own_token,
 )
 from tokensieve.kernels.text_diffusion._sums import (
@@ -43,7 +45,7 @@ def draw_config(gpu: Gpu, dtype: torch.dtype, chunk: int) -> Config:
 def draw(
     gpu: Gpu,
     source: Source,
-    sharpness: float,
+    temperatures: Setting,
     score: str,
     whole: Sums,
     kept: Sums,
@@ -52,13 +54,16 @@ def draw(
     step: int,
     row_steps: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """`kept` is over the classes from `floors` up. With no `seeds`, the token is the likeliest."""
+    """`kept` is over the classes from `floors` up.
+
+    With no `seeds`, and in a row that has its own temperature of 0, the token is the likeliest.
+    """
     rows, positions = source.tokens.shape
     predicted = kept.tops.new_empty((rows, positions), dtype=torch.int64)
     confidence, sizes = kept.tops.new_empty((rows, positions)), chunking(source)
     _draw_kernel[positions, rows](
-        source, sharpness, whole, kept, floors, *with_stride(seeds), *with_stride(row_steps), step,
-        predicted, confidence, SCORE=score, **sizes,
+        source, temperatures, whole, kept, floors, *with_stride(seeds), *with_stride(row_steps),
+        step, predicted, confidence, SCORE=score, **sizes,
         **draw_config(gpu, source.c.dtype, sizes["CHUNK"]), enable_fp_fusion=True,
     )  # fmt: skip
     return predicted, confidence
@@ -103,7 +108,7 @@ def _without_first(values: tl.tensor, top: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["seeds_ptr", "seeds_stride", "steps_ptr", "steps_stride", "step"])
 def _draw_kernel(
     source: Source,
-    sharpness: tl.tensor,
+    temperatures: Setting,
     whole: Sums,
     kept: Sums,
     floors_ptr: tl.tensor | None,
@@ -132,13 +137,13 @@ def _draw_kernel(
         return
 
     masses, lane = load_chunks(kept.masses, 0.0, V, CHUNK, CHUNKS), tl.arange(0, CHUNK)
-    if seeds_ptr is None or SCORE == "margin":
+    row, sharpness = tl.program_id(1).to(tl.int64), own_sharpness(temperatures)
+    if seeds_ptr is None or temperatures.vector is not None or SCORE == "margin":
         start = first_at(tops, top, tl.arange(0, CHUNKS)) * CHUNK
         x = load_block(source, floors_ptr, start, V, CHUNK)
         token, logit = start + first_at(x, top, lane), top
         second = tl.maximum(_without_first(x, top), _without_first(tops, top))
-    if seeds_ptr is not None:
-        row = tl.program_id(1).to(tl.int64)
+    if seeds_ptr is not None and (temperatures.vector is None or value_of(temperatures, row) > 0):
         seed = entry(seeds_ptr, seeds_stride, row, 0)
         fraction = _uniform(seed, step_of(steps_ptr, steps_stride, row, step))
         chunk, fraction = _locate(weigh(masses, tops, top, sharpness), fraction)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, tunable
 from tokensieve.kernels._keys import PADDING_KEY, apply_cut, falling_key, find_cut, load_keys
+from tokensieve.kernels._settings import Setting, setting, value_of
 from tokensieve.kernels._vectors import clamp, entry, with_stride
 from tokensieve.kernels.text_diffusion._source import Source
 
@@ -26,14 +27,14 @@ def reveal(
     confidence: Tensor,
     count: int,
     row_counts: Tensor | None,
-    threshold: float | None,
-    edit_threshold: float | None,
+    threshold: float | Tensor | None,
+    edit_threshold: float | Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns `changed` and `done`."""
     rows, positions = predicted.shape
     changed = torch.empty_like(predicted, dtype=torch.bool)
     done, keys = changed.new_empty(rows), torch.empty_like(predicted, dtype=torch.int32)
-    bars = (math.inf if bar is None else bar for bar in (threshold, edit_threshold))
+    bars = (setting(math.inf if bar is None else bar) for bar in (threshold, edit_threshold))
     _reveal_kernel[(rows,)](
         source.tokens, source.tokens_b, source.tokens_l, positions, source.mask_id,
         predicted, confidence, *with_stride(row_counts), count, *bars, keys, changed, done,
@@ -59,8 +60,8 @@ def _reveal_kernel(
     counts_ptr: tl.tensor | None,
     counts_stride: tl.tensor,
     count: tl.tensor,
-    threshold: tl.tensor,
-    edit_threshold: tl.tensor,
+    thresholds: Setting,
+    edit_thresholds: Setting,
     keys_ptr: tl.tensor,
     changed_ptr: tl.tensor,
     done_ptr: tl.tensor,
@@ -89,6 +90,7 @@ def _reveal_kernel(
     wanted = clamp(entry(counts_ptr, counts_stride, row, count), masks)
     cut, ties = find_cut(keys_ptr, positions, wanted, 32, BLOCK)
 
+    threshold, edit_threshold = value_of(thresholds, row), value_of(edit_thresholds, row)
     unsettled = tl.full((), 0, tl.int32)
     for start in range(0, positions, BLOCK):
         at = start + tl.arange(0, BLOCK)

@@ -13,7 +13,14 @@ from torch import Tensor
 from tokensieve.autotune import Config, Gpu, bucket, tunable
 from tokensieve.kernels._logits import LOG2_E, exact_sum
 from tokensieve.kernels._primitives import INFINITY, Constant, cdiv, is_finite
-from tokensieve.kernels.text_diffusion._source import Source, is_closed, load_block, own_index
+from tokensieve.kernels._settings import Setting
+from tokensieve.kernels.text_diffusion._source import (
+    Source,
+    is_closed,
+    load_block,
+    own_index,
+    own_sharpness,
+)
 
 ONE = Constant(2.0**40)
 """The weight of a position's likeliest class. The weights of 2²⁰ classes fit in an int64."""
@@ -47,9 +54,9 @@ def sums_config(gpu: Gpu, dtype: torch.dtype, chunk: int) -> Config:
 
 
 def sum_chunks(
-    gpu: Gpu, source: Source, sharpness: float, score: str, floors: Tensor | None
+    gpu: Gpu, source: Source, temperatures: Setting, score: str, floors: Tensor | None
 ) -> Sums:
-    """Over the classes from each position's floor up. `sharpness` is log₂(e) / τ."""
+    """Over the classes from each position's floor up."""
     rows, positions, vocabulary = source.c.shape
     chunk = chunk_size(vocabulary)
     shape = rows, positions, cdiv(vocabulary, chunk)
@@ -57,7 +64,7 @@ def sum_chunks(
     has_extras = score == "entropy" or (score == "untempered" and floors is None)
     sums = Sums(tops, torch.empty_like(tops), torch.empty_like(tops) if has_extras else None)
     _sums_kernel[positions, rows, shape[2]](
-        source, sharpness, floors, sums, V=vocabulary, CHUNK=chunk, ENTROPY=score == "entropy",
+        source, temperatures, floors, sums, V=vocabulary, CHUNK=chunk, ENTROPY=score == "entropy",
         **sums_config(gpu, source.c.dtype, chunk), enable_fp_fusion=True,
     )  # fmt: skip
     return sums
@@ -66,7 +73,7 @@ def sum_chunks(
 @triton.jit
 def _sums_kernel(
     source: Source,
-    sharpness: tl.tensor,
+    temperatures: Setting,
     floors_ptr: tl.tensor | None,
     sums: Sums,
     V: tl.constexpr,
@@ -80,7 +87,7 @@ def _sums_kernel(
     top = tl.max(x, 0)
     mass, extra = tl.full((), 0, tl.float32), tl.full((), 0, tl.float32)
     if is_finite(top):
-        z = (x - top) * sharpness
+        z = (x - top) * own_sharpness(temperatures)
         terms = tl.exp2(z)
         mass = exact_sum(terms)
         if ENTROPY:

@@ -3,6 +3,9 @@
 - In `_predict`, one program reads the logits of one masked cell and predicts its token.
 - In `_reveal`, one program ranks the cells of one canvas and writes the best predictions into it.
 
+If each row has its own class temperature, `_predict` takes two launches: one for the rows that
+sample their tokens, and one for the others.
+
 The functions here match those of `tokensieve.reference.unmask`. They assume that their input is
 valid and not empty. `u_logits` is None if there is no guidance, and `uniforms` is None if the
 temperature is 0.
@@ -65,11 +68,11 @@ def step(
     lengths: Tensor | None,
     c_offsets: Tensor | None,
     u_offsets: Tensor | None,
-    guidance_scale: float,
-    class_temperature: float,
+    guidance_scale: float | Tensor,
+    class_temperature: float | Tensor,
     top_k: int,
-    layer_penalty_factor: float,
-    position_temperature: float,
+    layer_penalty_factor: float | Tensor,
+    position_temperature: float | Tensor,
 ) -> None:
     """Predict and reveal, with Philox noise. Each row is at step `step_index + row_steps[row]`."""
     noise = Noise(None, *with_stride(seeds), *with_stride(row_steps))

@@ -27,7 +27,8 @@ from tokensieve.kernels._logits import (
     guide,
     load_pair,
 )
-from tokensieve.kernels._primitives import INFINITY, is_finite
+from tokensieve.kernels._primitives import INFINITY, Constant, is_finite
+from tokensieve.kernels._settings import Setting, factor_of, inverse_of, inverted, setting, value_of
 from tokensieve.kernels._vectors import entry, with_stride
 from tokensieve.kernels.unmask._branch import BranchLogits, first_class
 from tokensieve.kernels.unmask._noise import (
@@ -37,6 +38,8 @@ from tokensieve.kernels.unmask._noise import (
     philox_of,
     quick_exponential,
 )
+
+HALF_LOG2_E = Constant(LOG2_E.value / 2)
 
 
 class Tally(NamedTuple):
@@ -87,8 +90,8 @@ def predict(
     u: BranchLogits,
     shape: torch.Size,
     mask_id: int,
-    guidance_scale: float,
-    temperature: float,
+    guidance_scale: float | Tensor,
+    temperature: float | Tensor,
     top_k: int,
     noise: Noise,
     step: int = 0,
@@ -97,23 +100,24 @@ def predict(
 ) -> tuple[Tensor, Tensor]:
     """Return tokens and confidence of `shape`.
 
-    If the canvas `tokens` is given, only the entries for its masked cells are written.
+    If the canvas `tokens` is given, only the entries for its masked cells are written. A tensor of
+    temperatures takes two launches, so that each row runs with the config that it has alone.
     """
     logits = c.logits
     assert logits is not None
     c_frames, vocabulary = logits.shape[2:]
     candidates = vocabulary - 1 if mask_id == vocabulary - 1 else vocabulary
-    sharpness = LOG2_E.value / (2 * temperature) if temperature else 0.0
     predicted = logits.new_empty(shape, dtype=torch.int64)
     confidence = logits.new_empty(shape, dtype=torch.float32)
-    _predict_kernel[shape[2], shape[1], shape[0]](
-        c, c_frames, u, 0 if u.logits is None else u.logits.shape[2], guidance_scale,
-        tokens, *((0, 0, 0) if tokens is None else tokens.stride()), *with_stride(lengths),
-        noise, step, sharpness, top_k, predicted, confidence,
-        V=vocabulary, MASK_ID=mask_id, END=candidates, SAMPLE=temperature > 0,
-        **(sampled_config if temperature else greedy_config)(gpu, logits.dtype, candidates),
-        enable_fp_fusion=True,
-    )  # fmt: skip
+    for sample in (False, True) if isinstance(temperature, Tensor) else (temperature > 0,):
+        _predict_kernel[shape[2], shape[1], shape[0]](
+            c, c_frames, u, 0 if u.logits is None else u.logits.shape[2], setting(guidance_scale),
+            tokens, *((0, 0, 0) if tokens is None else tokens.stride()), *with_stride(lengths),
+            noise, step, inverted(temperature, HALF_LOG2_E.value), top_k, predicted, confidence,
+            V=vocabulary, MASK_ID=mask_id, END=candidates, SAMPLE=sample,
+            **(sampled_config if sample else greedy_config)(gpu, logits.dtype, candidates),
+            enable_fp_fusion=True,
+        )  # fmt: skip
     return predicted, confidence
 
 
@@ -253,7 +257,7 @@ def _predict_kernel(
     c_frames: tl.tensor,
     u: BranchLogits,
     u_frames: tl.tensor,
-    guidance: tl.tensor,
+    scales: Setting,
     tokens_ptr: tl.tensor | None,
     row_stride: tl.tensor,
     codebook_stride: tl.tensor,
@@ -262,7 +266,7 @@ def _predict_kernel(
     lengths_stride: tl.tensor,
     noise: Noise,
     step: tl.tensor,
-    sharpness: tl.tensor,
+    temperatures: Setting,
     top_k: tl.tensor,
     predicted_ptr: tl.tensor,
     confidence_ptr: tl.tensor,
@@ -278,7 +282,9 @@ def _predict_kernel(
     out the same in any order.
     """
     frame, codebook, row = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
-    frames = tl.num_programs(0)
+    if temperatures.vector is not None and (value_of(temperatures, row) > 0) != SAMPLE:
+        return  # The other launch owns this row.
+    frames, guidance = tl.num_programs(0), factor_of(scales, row)
     index = (row * tl.num_programs(1) + codebook) * frames + frame
     cell = Cell(
         first_class(c, c_frames, row, codebook, frame),
@@ -286,11 +292,12 @@ def _predict_kernel(
         None if u.logits is None else first_class(u, u_frames, row, codebook, frame),
         u.class_stride,
         guidance,
+        None if scales.vector is None else guidance != 0,
     )
     race = Race(
         None if noise.uniforms is None else noise.uniforms + index * V,
         philox_of(noise, step, row, codebook, frame),
-        sharpness,
+        inverse_of(temperatures, row, HALF_LOG2_E),
     )
     if tokens_ptr is not None:
         tokens_ptr += row * row_stride + codebook.to(tl.int64) * codebook_stride

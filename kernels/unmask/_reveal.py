@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tokensieve.autotune import Config, Gpu, tunable
 from tokensieve.kernels._keys import PADDING_KEY, apply_cut, falling_key, find_cut, load_keys
+from tokensieve.kernels._settings import Setting, factor_of, setting, temperature_of
 from tokensieve.kernels._vectors import clamp, entry, with_stride
 from tokensieve.kernels.unmask._noise import Noise, exponential, philox_of, position_uniforms
 
@@ -25,8 +26,8 @@ def reveal(
     confidence: Tensor,
     counts: Tensor | int,
     mask_id: int,
-    layer_penalty_factor: float,
-    temperature: float,
+    layer_penalty_factor: float | Tensor,
+    temperature: float | Tensor,
     noise: Noise,
     step: int = 0,
     lengths: Tensor | None = None,
@@ -38,8 +39,9 @@ def reveal(
     _reveal_kernel[(rows,)](
         tokens, *tokens.stride(), predicted, *predicted.stride(), confidence, *confidence.stride(),
         codebooks, frames, *with_stride(lengths), *per_row, mask_id,
-        layer_penalty_factor, temperature, noise, step, keys,
-        SAMPLE=temperature > 0, **reveal_config(gpu, confidence.dtype, codebooks * frames),
+        setting(layer_penalty_factor), setting(temperature), noise, step, keys,
+        SAMPLE=isinstance(temperature, Tensor) or temperature > 0,
+        **reveal_config(gpu, confidence.dtype, codebooks * frames),
         enable_fp_fusion=False,  # Ranks round as the reference's do on a CPU, so the same ones tie.
     )  # fmt: skip
 
@@ -84,8 +86,8 @@ def _reveal_kernel(
     counts_stride: tl.tensor,
     count: tl.tensor,
     mask_id: tl.tensor,
-    penalty: tl.tensor,
-    temperature: tl.tensor,
+    penalties: Setting,
+    temperatures: Setting,
     noise: Noise,
     step: tl.tensor,
     keys_ptr: tl.tensor,
@@ -106,6 +108,7 @@ def _reveal_kernel(
     keys_ptr += row * codebooks * frames
     length = clamp(entry(lengths_ptr, lengths_stride, row, frames), frames)
     cells = codebooks * length
+    penalty, temperature = factor_of(penalties, row), temperature_of(temperatures, row)
 
     masked_cells = tl.full((), 0, tl.int32)
     for start in range(0, cells, BLOCK_CELLS):
@@ -116,7 +119,7 @@ def _reveal_kernel(
         at_confidence = _cells(confidence_ptr, codebook, confidence_c, frame, confidence_t)
         rank = tl.load(at_confidence, masked, 0.0).to(tl.float32)
         rank -= codebook.to(tl.float32) * penalty
-        if SAMPLE:
+        if SAMPLE and (temperatures.vector is None or temperature > 0):
             if noise.uniforms is None:
                 uniforms = position_uniforms(philox_of(noise, step, row, codebook, frame))
             else:

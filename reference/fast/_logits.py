@@ -5,16 +5,34 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from tokensieve.reference._dtypes import wide
 from tokensieve.reference._masked import is_allowed
+from tokensieve.reference._settings import Setting, factors, temperatures
 
 CACHED_LOGITS = 2**19
 
 
-def parts(wanted: Tensor, vocabulary: int) -> Iterator[tuple[Tensor, ...]]:
-    """Yield the indices of the true entries, in batches whose logits fit in the cache."""
-    if len(indices := wanted.nonzero()):
-        for part in indices.split(max(CACHED_LOGITS // vocabulary, 1)):
-            yield part.unbind(1)
+def parts(
+    wanted: Tensor, logits: Tensor, guidance: Setting, temperature: Setting
+) -> Iterator[tuple[tuple[Tensor, ...], float, float]]:
+    """Yield the indices of the true entries, in batches whose logits fit in the cache.
+
+    Each batch comes with its guidance and temperature as numbers. If either is a tensor, each row
+    is split into the batches that it has alone.
+    """
+    if isinstance(guidance, Tensor) or isinstance(temperature, Tensor):
+        rows = wanted.nonzero().split(wanted.flatten(1).sum(1).tolist())
+        scales = torch.as_tensor(factors(guidance, logits), dtype=wide(logits))
+        columns = (
+            x.flatten().expand(len(rows)) for x in (scales, temperatures(temperature, logits))
+        )
+        groups = list(zip(rows, *(column.tolist() for column in columns), strict=True))
+    else:
+        groups = [(wanted.nonzero(), guidance, temperature)]
+    size = max(CACHED_LOGITS // logits.shape[-1], 1)
+    for indices, own_guidance, own_temperature in groups:
+        for start in range(0, len(indices), size):
+            yield indices[start : start + size].unbind(1), own_guidance, own_temperature
 
 
 def copy_rows(logits: Tensor, index: Sequence[Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ from tokensieve.reference import unmask as plain
 from tokensieve.reference._dtypes import wide
 from tokensieve.reference._masked import steps_of
 from tokensieve.reference._philox import philox, uniform
+from tokensieve.reference._settings import Setting
 from tokensieve.reference.fast._logits import allows_all, copy_rows, parts
 from tokensieve.reference.unmask import Cells
 
@@ -26,11 +27,11 @@ def step(
     lengths: Tensor | None,
     c_offsets: Tensor | None,
     u_offsets: Tensor | None,
-    guidance_scale: float,
-    class_temperature: float,
+    guidance_scale: Setting,
+    class_temperature: Setting,
     top_k: int,
-    layer_penalty_factor: float,
-    position_temperature: float,
+    layer_penalty_factor: Setting,
+    position_temperature: Setting,
 ) -> None:
     """Update `tokens` to exactly the canvas that the reference gives."""
     steps = steps_of(seeds, step_index, row_steps)
@@ -38,20 +39,19 @@ def step(
     predicted = torch.zeros_like(tokens, dtype=torch.int64)
     confidence = torch.zeros_like(tokens, dtype=wide(c_logits))
 
-    for cells in map(Cells._make, parts(masked, c_logits.shape[-1])):
+    for at, guidance, temperature in parts(masked, c_logits, guidance_scale, class_temperature):
+        cells = Cells._make(at)
         c = _logits_of(cells, c_logits, c_offsets)
-        u = None if u_logits is None else _logits_of(cells, u_logits, u_offsets)
-        log_probs = _guided_log_probs(c, u, mask_id, guidance_scale)
-        if class_temperature:
-            best, chosen = _draw(log_probs, cells, seeds, steps, class_temperature, top_k)
+        u = _logits_of(cells, u_logits, u_offsets) if guidance and u_logits is not None else None
+        log_probs = _guided_log_probs(c, u, mask_id, guidance)
+        if temperature:
+            best, chosen = _draw(log_probs, cells, seeds, steps, temperature, top_k)
         else:
             best, chosen = log_probs.max(-1)
         predicted[cells] = chosen.where(best > -torch.inf, int(mask_id == 0))
         confidence[cells] = best
 
-    cells = plain.all_cells(tokens)
-    noise = plain.position_uniforms(cells, seeds, steps) if position_temperature else None
-    rank = plain.rank_cells(confidence, layer_penalty_factor, position_temperature, noise)
+    rank = plain.seeded_ranks(confidence, seeds, steps, layer_penalty_factor, position_temperature)
     plain.reveal(tokens, predicted, rank, masked, reveal_counts)
 
 

@@ -113,15 +113,15 @@ def test_an_original_with_no_sync_is_a_rival_in_a_graph(monkeypatch):
     assert (measured["goals"][1]["measured"], measured["goals"][1]["verdict"]) == (5, "missed")
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-def test_an_op_that_works_in_place_is_timed_on_a_masked_canvas(monkeypatch, sampled):
+@pytest.mark.parametrize("kind", ["greedy", "sampled", "mixed"])
+def test_an_op_that_works_in_place_is_timed_on_a_masked_canvas(monkeypatch, kind):
     def graph(call, inputs, reset, seconds):
         reset(*inputs[0])
         call(*inputs[0])
         assert (inputs[0][0] != 49).sum((1, 2)).tolist() == [unmask.REVEALS] * 2
         return {"median_us": 1.0}
 
-    arguments = unmask._workload(2, (8, 9, 50), torch.bfloat16, sampled).make(CPU)
+    arguments = unmask._workload(2, (8, 9, 50), torch.bfloat16, kind).make(CPU)
     workload = dataclasses.replace(unmask.SUITE.workloads[4], make=lambda _: arguments)
     (measured,) = rehearse(monkeypatch, unmask, workload, graph)["workloads"]
     assert all("graph" in modes for modes in measured["timings"].values())

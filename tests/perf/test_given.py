@@ -29,6 +29,12 @@ def normal(*shape):
             {"u_logits": normal(2, 2, 5, 7).flip(2), "reveal_counts": 3, "step_index": [1, 2]},
             "2×2×5×7 float32, greedy",
         ),
+        (
+            "unmask",
+            normal(2, 2, 5, 7),
+            {"class_temperature": [0, 0.5], "lengths": [9, 2]},
+            "2×2×5×7 float32, mixed",
+        ),
         ("ref2va", normal(1, 4, 1, 2, 2), {"latents_std": [2, 3]}, "visual 1×2×2 float32"),
         ("ref2va", normal(2, 3, 5), {}, "audio 2×3×5 float32"),
         ("ref2va", normal(1, 2, 2, 3).to(torch.uint8), {}, "pixels 1×2×2 uint8"),
@@ -57,5 +63,6 @@ def test_a_users_canvas_is_restored_and_its_options_are_used():
         call(*arguments)
         results.append(canvas.tolist())
     assert (results[0], int((canvas == 0).sum())) == (results[1], 1)
-    with pytest.raises(NotImplementedError, match="needs guidance"):
-        definition.original()[1](*arguments)
+    workload.reset(*arguments)
+    definition.original()[1](*arguments)
+    assert int((canvas == 0).sum()) == 1

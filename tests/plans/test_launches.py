@@ -48,6 +48,13 @@ def step_on_the_device(new, n):
     return bound(unmask.step, new(2, 3, 5, dtype=LONG), *[new(2, 3, 5, 9)] * 2, **rows, **options)
 
 
+def mixed_step(new, n):
+    rows = {name: new(2, dtype=LONG) for name in ("reveal_counts", "seeds")}
+    rows |= {name: new(2) for name in ("guidance_scale", "class_temperature")}
+    options = {"mask_id": 8, "step_index": n(3), "position_temperature": n(1.0)}
+    return bound(unmask.step, new(2, 3, 5, dtype=LONG), *[new(2, 3, 5, 9)] * 2, **rows, **options)
+
+
 def reveal(new, n):
     tensors = new(2, 3, 5, dtype=LONG), new(2, 3, 5, dtype=LONG), new(2, 3, 5)
     return bound(unmask.apply_reveal, *tensors, n(2), 8, n(1.0), 0.0)
@@ -65,6 +72,13 @@ def sampled_text_step(new, n):
     options |= {"edit_threshold": n(0.5), "editable": new(2, 5, dtype=torch.bool)}
     options |= {"u_logits": new(2, 5, 9), "guidance_scale": n(1.0), "score": "entropy"}
     return bound(text_diffusion.step, new(2, 5, dtype=LONG), new(2, 5, 9), **rows, **options)
+
+
+def mixed_text_step(new, n):
+    rows = {name: new(2) for name in ("temperature", "guidance_scale", "edit_threshold")}
+    options = {"mask_id": 8, "step_index": n(3), "top_k": n(3), "u_logits": new(2, 5, 9)}
+    tokens, seeds = new(2, 5, dtype=LONG), new(2, dtype=LONG)
+    return bound(text_diffusion.step, tokens, new(2, 5, 9), seeds=seeds, **rows, **options)
 
 
 def attend(new, n):
@@ -121,12 +135,14 @@ OPS = {
     "divprune_select": lambda new, n: bound(divprune.select, new(2, 7, 16), n(1)),
     "unmask_step": step,
     "unmask_step, on the device": step_on_the_device,
+    "unmask_step, mixed": mixed_step,
     "unmask_predict_tokens_with_scoring": lambda new, n: bound(
         unmask.predict_tokens_with_scoring, new(2, 3, 5, 9), new(2, 3, 5, 9), n(8), n(1.0), 0.0
     ),
     "unmask_apply_reveal": reveal,
     "text_diffusion_step": text_step,
     "text_diffusion_step, sampled": sampled_text_step,
+    "text_diffusion_step, mixed": mixed_text_step,
     "step_cache_relative_l1": lambda new, n: bound(step_cache.relative_l1, *pairs(new)),
     "step_cache_magnitude_ratio": lambda new, n: bound(step_cache.magnitude_ratio, *pairs(new)),
     "step_cache_l1_sums": lambda new, n: bound(_streams.l1_sums, *pairs(new), True),

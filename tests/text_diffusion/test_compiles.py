@@ -14,6 +14,9 @@ PLAIN = {
     "guidance_scale": 0.0, "edit_threshold": None,
 }  # fmt: skip
 ALL = {"temperature": 1.0, "top_k": 2, "top_p": 0.9, "guidance_scale": 1.0, "edit_threshold": 0.5}
+MIXED = dict.fromkeys(
+    ("temperature", "guidance_scale", "threshold", "edit_threshold"), torch.empty(8, device="meta")
+)
 
 
 def meta(*shape, dtype=torch.int64):
@@ -48,6 +51,8 @@ def record_steps(target, shapes, options, stride=None):
         ("sm_90", (8, 32, 262_144), {"temperature": 1.0, "score": "untempered"}, 3),
         ("sm_90", (1, 32, 157_184), {**ALL, "score": "entropy"}, 7),
         ("sm_90", (1, 512, 152_064), {"top_p": 0.95, "always_cut": True, "score": "entropy"}, 5),
+        ("sm_90", (8, 32, 157_184), MIXED, 3),
+        ("sm_90", (8, 32, 157_184), {**MIXED, "top_p": 0.9, "score": "margin"}, 5),
         ("sm_80", (1, 512, 126_464), {"temperature": 1.0, "top_p": 0.9, "score": "margin"}, 5),
     ],
 )

@@ -201,12 +201,23 @@ def test_it_passes_opcheck_and_traces_into_one_graph(device, backend):
     arguments = x, None, 8, seeds, 1, None, 1, None, 0.5, 1.0, 3, None, "margin", 0.0, None, None
     torch.library.opcheck(
         torch.ops.tokensieve.text_diffusion_step,
-        (torch.full((2, 1), 8, device=device), *arguments, backend),
+        (
+            torch.full((2, 1), 8, device=device),
+            *arguments,
+            False,
+            None,
+            seeds / 2,
+            None,
+            None,
+            backend,
+        ),
         test_utils=("test_schema", "test_faketensor"),
     )
 
     def call():
-        tokens, step = run(x, backend, temperature=1.0, top_k=3, reveal_counts=seeds)
+        tokens, step = run(
+            x, backend, temperature=1.0, top_k=3, reveal_counts=seeds, threshold=seeds / 2
+        )
         return tokens, *step
 
     torch.compiler.reset()

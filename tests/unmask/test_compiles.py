@@ -61,6 +61,26 @@ def test_other_targets_compile(compiler, target):
     assert len(compiler(record_steps, target, *calls).launches) == 4
 
 
+def record_mixed(target, vocabulary):
+    logits, rows = meta(32, 8, 250, vocabulary, dtype=torch.bfloat16), meta(32)
+    scales, temperatures = meta(32, 2, dtype=torch.float32).T
+    with recording(target) as record:
+        unmask.step(
+            meta(32, 8, 250), logits, logits, 1024, rows, rows, 0, None, None, None, None,
+            scales, temperatures, 103, rows, meta(32, dtype=torch.float64),
+        )  # fmt: skip
+    return record
+
+
+@pytest.mark.parametrize(
+    ("target", "vocabulary"), [("sm_90", 1025), ("sm_90", 20_000), ("gfx942", 1025)]
+)
+def test_a_mixed_batch_takes_three_launches(compiler, target, vocabulary):
+    record = compiler(record_mixed, target, vocabulary)
+    assert ([launch.spilled for launch in record.launches], record.torch_ops) == ([0] * 3, [])
+    assert vocabulary == 1025 or [launch.widest_load for launch in record.launches[:2]] == [16, 16]
+
+
 def record_layout(size, stride, guided, temperature):
     """All three functions, with every size, stride and integer alike."""
 

@@ -178,7 +178,7 @@ def everything(canvas, c, u, counts, index, backend):
     unmask.apply_reveal(canvas, predicted, scores, index, MASK, 5, 0, backend=backend)
     unmask.step(
         canvas, c, u, mask_id=MASK, reveal_counts=counts, seeds=counts, step_index=index,
-        lengths=counts + 1, class_temperature=0.5, backend=backend,
+        lengths=counts + 1, class_temperature=0.5, guidance_scale=counts - 1.0, backend=backend,
     )  # fmt: skip
     return canvas, scores
 
@@ -214,8 +214,9 @@ def test_opcheck(device, backend):
     c, u = logits((1, 2, 2, 21), device)
     canvas, one = masked(device, 1, 2, 2), torch.ones(1, dtype=torch.int64, device=device)
     noise = torch.rand(c.shape, device=device)
+    settings = 2.0, 0.0, 3, 5.0, 5.0, None, one / 2, None, None
     for name, arguments in {
-        "step": (canvas, c, u, MASK, one, one, 0, one, one, one, None, 2.0, 1.0, 3, 5.0, 5.0),
+        "step": (canvas, c, u, MASK, one, one, 0, one, one, one, None, *settings),
         "predict_tokens_with_scoring": (c, u, MASK, 2.0, 1.0, 3, noise),
         "apply_reveal": (canvas, canvas * 0, c[..., 0], 2, MASK, 5.0, 5.0, noise[..., 0]),
     }.items():

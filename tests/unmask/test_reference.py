@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import DTYPES, assert_same, chi_square_p, randn, relaid, unmask_options
-from tokensieve import unmask
+from tokensieve import _torch, unmask
 from tokensieve.perf.suites.unmask import SUITE, _workload, logits, original
 from tokensieve.reference import _philox
 from tokensieve.reference import unmask as reference
@@ -52,23 +52,41 @@ def test_every_key_of_the_noise_matters():
 def test_the_drop_ins_give_the_originals_bits(dtype, temperature):
     c, u = (x.to(dtype).float() for x in logits((1, 8, 30, 1025)))
     torch.manual_seed(0)
-    expected = original.eager_predict(c, u, 1024, temperature)
+    log_probs = original.guided(c.log_softmax(-1), u.log_softmax(-1), 2.0)
+    log_probs[..., 1024] = -math.inf
+    tokens = original.draw(log_probs, temperature, 0.1) if temperature else log_probs.argmax(-1)
+    expected = tokens, log_probs.amax(-1)
     torch.manual_seed(0)
     assert_same(unmask.predict_tokens_with_scoring(c, u, 1024, 2, temperature), expected)
 
 
-@pytest.mark.parametrize("temperature", [0, 0.7])
-def test_the_rival_decodes_as_the_drop_ins_do(temperature):
-    c, u = logits((2, 8, 9, 1025))
-    theirs, ours = torch.full((2, 2, 8, 6), 1024)
-    torch.manual_seed(0)
-    original.eager_step(original.eager_predict, theirs, c, u, [3, 1], 20, temperature)
-    torch.manual_seed(0)
-    for row, start in enumerate([3, 1]):
-        pair = c[row, None, :, start : start + 6], u[row, None, :, :6]
-        predictions = unmask.predict_tokens_with_scoring(*pair, 1024, 2, temperature)
-        unmask.apply_reveal(ours[row, None], *predictions, 20, 1024, 5, 5)
-    assert_same([ours], [theirs])
+@pytest.mark.parametrize("rows", [slice(1), slice(4)])
+def test_the_rival_decodes_as_our_step_does(rows):
+    """Their noise differs, so the temperatures are too small for it to matter."""
+    c, u = (x[rows] for x in logits((4, 3, 9, 50)))
+    options = {
+        "reveal_counts": [5, 99, 0, 2], "lengths": [6, 3, 4, 9], "c_offsets": [3, 0, 1, 5],
+        "guidance_scale": [2, 0, 1, 0.5], "class_temperature": [1e-9, 0, 0, 1e-9],
+        "layer_penalty_factor": [0.1, 5, 0, -1], "position_temperature": [0, 1e-9, 0, 1e-9],
+    }  # fmt: skip
+    options = {name: values[rows] for name, values in options.items()}
+    canvas = torch.full((len(c), 3, 6), 49).index_fill(2, torch.tensor(1), 7)
+    (workload,) = SUITE.given(c, u, canvas, **options)
+    _, *arguments = workload.make(canvas.device)
+    theirs, ours = canvas.clone(), canvas.clone()
+    SUITE.original()[1](theirs, *arguments)
+    SUITE.op(ours, *arguments)
+    assert_same([theirs], [ours])
+    assert (ours != canvas).sum((1, 2)).tolist() == [5, 6, 0, 2][rows]
+
+
+def test_the_rival_needs_no_sync_and_no_more_ops_than_m_star():
+    arguments = _workload(32, (8, 9, 50), torch.float32, "mixed").make(torch.device("meta"))
+    SUITE.original()[1](*arguments)
+    ops = []
+    with _torch.watching_ops(lambda op, _: ops.append(op)):
+        SUITE.original()[1](*arguments)
+    assert 0 < len(ops) <= 73
 
 
 def test_a_cpus_parts_give_what_one_pass_over_all_cells_gives():
@@ -81,9 +99,9 @@ def test_a_cpus_parts_give_what_one_pass_over_all_cells_gives():
     assert_same([unmask.step(canvas, c, u, backend="reference", **options)], [in_parts])
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-def test_off_the_cpu_it_needs_no_sync_and_traces(sampled):
-    arguments = _workload(2, (8, 9, 50), torch.bfloat16, sampled).make(torch.device("meta"))
+@pytest.mark.parametrize("kind", ["greedy", "sampled", "mixed"])
+def test_off_the_cpu_it_needs_no_sync_and_traces(kind):
+    arguments = _workload(2, (8, 9, 50), torch.bfloat16, kind).make(torch.device("meta"))
     graphs = []
     torch.compiler.reset()
     torch.compile(SUITE.reference, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)(

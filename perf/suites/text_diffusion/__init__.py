@@ -16,7 +16,9 @@ from tokensieve.perf.harness.parity import ParityError, require_equal
 from tokensieve.perf.harness.suite import FLOOR, ORIGINAL, Case, Goal, Suite, Workload, dtype_name
 from tokensieve.perf.suites.text_diffusion.original import find_original
 from tokensieve.perf.suites.text_diffusion.parity import DEFAULTS, verify_step
+from tokensieve.perf.suites.unmask.parity import kind_of, with_tensors
 from tokensieve.reference import text_diffusion as reference
+from tokensieve.reference._settings import is_used
 
 LLADA_2 = (1, 32, 157_184)
 TAIL_CLASSES, TAIL_SHARE = 126_000, 4e-8
@@ -41,10 +43,8 @@ def long_tail(device: torch.device | str = "cpu") -> Tensor:
 def _masked(x: Tensor, **options: Any) -> tuple[Tensor, dict[str, Any]]:
     """Tokens that are all masks, and options. By default the mask is the last class."""
     seeds = 2**40 - torch.arange(len(x), device=x.device)
-    options = {"mask_id": x.shape[-1] - 1, "seeds": seeds, "step_index": 3, **options}
-    for name, value in options.items():
-        if isinstance(value, list):
-            options[name] = torch.tensor(value, device=x.device)
+    defaults = {"mask_id": x.shape[-1] - 1, "seeds": seeds, "step_index": 3}
+    options = with_tensors(defaults | options, x.device)
     mask_id = _validate.integer("mask_id", options["mask_id"], 0)
     return torch.full(x.shape[:2], mask_id, device=x.device), options
 
@@ -64,6 +64,7 @@ def _case(
         tokens[:, 2::3] = 1
         if options.get("guidance_scale"):
             settings["u_logits"] = x.flip(2).roll(1, 1)
+            settings["u_logits"][settings["guidance_scale"] == 0] = math.nan
         return verify_step(tokens, x, backend=backend, **settings)
 
     return Case(name, run, slow=slow)
@@ -87,7 +88,7 @@ def _tail_is_drawn_at_its_rate(device: torch.device, backend: Backend) -> str:
 
 
 def _scene(device: torch.device, backend: Backend) -> streams.Scene:
-    """Two sampled steps. The step and the counts are on the device, as a graph needs them."""
+    """A sampled step and a mixed one. The step and the counts are on the device, for a graph."""
 
     def decode(x: Tensor) -> list[Tensor]:
         tokens, options = _masked(x, temperature=1.0, top_k=500, top_p=0.9, edit_threshold=0.1)
@@ -95,6 +96,7 @@ def _scene(device: torch.device, backend: Backend) -> streams.Scene:
         for index in (rows, rows + 1):
             options |= {"step_index": index, "reveal_counts": index + 5}
             result = text_diffusion.step(tokens, x, backend=backend, **options)
+            options |= {"temperature": rows / 2, "threshold": rows / 9, "edit_threshold": rows / 9}
         return [tokens, *result]
 
     x = logits((3, 32, 20_000), device)
@@ -158,9 +160,8 @@ def _given(logits: Tensor, tokens: Tensor | None = None, **options: Any) -> list
     """By default all is masked, and the mask is the last class. A `[B]` argument may be a list."""
     masks, options = _masked(_validate.tensor("logits", logits, "[B, L, V]"), **options)
     before = masks if tokens is None else _validate.tensor("tokens", tokens, "[B, L]")
-    kind = "sampled" if options.get("temperature") else "greedy"
-    workload = _workload(tuple(logits.shape), logits.dtype, kind)
-    size = workload.input_bytes * (2 if options.get("guidance_scale") else 1)
+    workload = _workload(tuple(logits.shape), logits.dtype, kind_of(options, "temperature"))
+    size = workload.input_bytes * (2 if is_used(options.get("guidance_scale", 0)) else 1)
     workload = replace(
         workload, input_bytes=size, floor_bytes=size, reset=lambda x, *_: x.copy_(before)
     )
@@ -183,6 +184,9 @@ SUITE = Suite(
               edit_threshold=0.3, editable=[[True, True, True], [True, True, False]]),
         _case("a count and a step for each row", (3, 4, 37), temperature=1.0,
               reveal_counts=[2, 99, -1], step_index=[0, 2**40, -3]),
+        _case("settings for each row", (3, 3, 100), temperature=[0.7, 0.0, 1.3], top_k=30,
+              guidance_scale=[0.0, 1.5, 0.0], threshold=[0.5, math.inf, 0.9],
+              edit_threshold=[math.inf, 0.3, 0.1]),
         _case("two classes, mask first", (1, 1, 2), mask_id=0, temperature=1.0, top_p=0.5),
         _case("NaN, infinite and minimum logits", (1, 5, 100), _with_faults, temperature=1.0,
               top_k=90, reveal_counts=3),

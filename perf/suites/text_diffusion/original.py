@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokensieve.perf.suites.unmask.parity import is_mixed
+
 Original = Callable[[Tensor, Tensor, dict[str, Any]], Tensor]
 """From the tokens, the logits and the options of `step`, to the new tokens."""
 
@@ -72,6 +74,8 @@ def _threshold(o: dict[str, Any]) -> float:
 
 
 def _require_its_rule(o: dict[str, Any]) -> None:
+    if is_mixed(o):
+        raise NotImplementedError("the original takes the same settings for every row")
     plain = o["score"] == "probability" and not o["guidance_scale"] and o["edit_threshold"] is None
     cuts_greedily = o["always_cut"] and not o["temperature"]
     if (

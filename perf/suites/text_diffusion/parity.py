@@ -9,7 +9,7 @@ from torch import Tensor
 from tokensieve import text_diffusion
 from tokensieve._ops import Backend
 from tokensieve.perf.harness.parity import require_close, require_equal
-from tokensieve.perf.suites.unmask.parity import refuse_tokens
+from tokensieve.perf.suites.unmask.parity import alone, is_mixed, refuse_tokens
 from tokensieve.reference import text_diffusion as reference
 from tokensieve.reference._masked import steps_of
 
@@ -23,9 +23,22 @@ ORACLE_LOGITS = 2**22
 
 
 def verify_step(tokens: Tensor, logits: Tensor, *, backend: Backend, **options: Any) -> str:
-    """Check `step` on a copy of the tokens. The reveal is replayed on the backend's confidence."""
+    """Check `step` on a copy of the tokens. The reveal is replayed on the backend's confidence.
+
+    A row of a mixed batch is checked alone, and must get the same bits in the batch.
+    """
     o, canvas = DEFAULTS | options, tokens.clone()
     result = text_diffusion.step(canvas, logits, backend=backend, **options)
+    if is_mixed(options):
+        for row in range(len(tokens)):
+            at, own = slice(row, row + 1), alone(options, row)
+            verify_step(own_tokens := tokens[at].clone(), logits[at], backend=backend, **own)
+            expected_step = text_diffusion.step(own_tokens, logits[at], backend=backend, **own)
+            require_equal(f"row {row}'s tokens in the batch", canvas[at], own_tokens)
+            for name, batch, one in zip(result._fields, result, expected_step, strict=True):
+                require_equal(f"row {row}'s {name} in the batch", batch[at], one)
+        return f"{len(tokens)} rows, each as it is alone"
+
     is_open = reference.open_positions(tokens, o["mask_id"], o["edit_threshold"], o["editable"])
     require_equal("unread predictions", result.predicted[~is_open], tokens[~is_open].long())
     refuse_tokens("were not read, and have a confidence", result.confidence[~is_open] != 0)

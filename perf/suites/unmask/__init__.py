@@ -1,6 +1,5 @@
 """The unmask step's parity checks and benchmark workloads."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,13 +24,27 @@ from tokensieve.perf.harness.suite import (
     dtype_name,
 )
 from tokensieve.perf.suites.unmask import original, whole_step
-from tokensieve.perf.suites.unmask.parity import require_confidence, verify_step
+from tokensieve.perf.suites.unmask.parity import (
+    DEFAULTS,
+    kind_of,
+    require_confidence,
+    verify_step,
+    with_tensors,
+)
 from tokensieve.reference import unmask as reference
+from tokensieve.reference._settings import is_used
 
 GOLDEN = data.load("golden/unmask.pt")
 OMNIVOICE = (8, 250, 1025)
 REVEALS = 20
-DEFAULTS = {k: v for k, v in inspect.unwrap(unmask.step).__kwdefaults__.items() if k != "backend"}
+KINDS = ("greedy", "sampled")
+MIXED = {
+    "guidance_scale": [2.0, 1.5, 0.0, 3.0],
+    "class_temperature": [0.0, 0.7, 1.0],
+    "layer_penalty_factor": [5.0, 5.0, 2.5, 0.0, 5.0],
+    "position_temperature": [5.0, 0.0],
+}
+"""The settings that the requests of a mixed batch take in turn."""
 
 
 def logits(shape: tuple[int, ...], device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
@@ -68,11 +81,7 @@ def _case(
             **options,
         }
         tokens = torch.full(shape[:3], settings["mask_id"], device=device)
-        on_device: dict[str, Any] = {
-            key: torch.tensor(value, device=device) if isinstance(value, list) else value
-            for key, value in settings.items()
-        }
-        pair = change(*logits(shape, device))
+        on_device, pair = with_tensors(settings, device), change(*logits(shape, device))
         if exact:
             expected = unmask.step(tokens.clone(), *pair, backend="reference", **on_device)
             actual = unmask.step(tokens.clone(), *pair, backend=backend, **on_device)
@@ -122,14 +131,24 @@ def _with_faults(c: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
     return c, u
 
 
+def _mixed(rows: int) -> dict[str, Any]:
+    return {name: (values * rows)[:rows] for name, values in MIXED.items()}
+
+
+def _with_unguided_nan(c: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    u[MIXED["guidance_scale"].index(0)] = math.nan
+    return c, u
+
+
 def _decode(c: Tensor, u: Tensor, backend: Backend) -> tuple[Tensor]:
-    """Run two sampled steps from a masked canvas, with the step on the device as a graph needs."""
+    """Run a sampled step and a mixed one, with the step on the device as a graph needs it."""
     rows = torch.arange(len(c), device=c.device)
     canvas = torch.full(c.shape[:3], 1024, device=c.device)
-    for step in (rows, rows + 1):
+    mixed: dict[str, Any] = dict.fromkeys(MIXED, rows / 2)
+    for step, settings in ((rows, {"class_temperature": 1.0}), (rows + 1, mixed)):
         unmask.step(
             canvas, c, u, mask_id=1024, reveal_counts=rows + REVEALS, seeds=rows, step_index=step,
-            class_temperature=1.0, backend=backend,
+            backend=backend, **settings,
         )  # fmt: skip
     return (canvas,)
 
@@ -156,8 +175,22 @@ class _Batch(NamedTuple):
 
     options: dict[str, Any]
     """The keyword arguments of `step`."""
-    starts: list[int]
-    reveals: int
+    requests: tuple[original.Request, ...]
+
+
+def _batch(options: dict[str, Any], tokens: Tensor) -> _Batch:
+    """An option with an entry for each row may be a list or a tensor."""
+    rows, _, frames = tokens.shape
+
+    def on_host(name: str) -> list[Any]:
+        value = options.get(name, DEFAULTS.get(name))
+        value = value.tolist() if isinstance(value, Tensor) else value
+        if value is None:
+            value = frames if name == "lengths" else 0
+        return value if isinstance(value, list) else [value] * rows
+
+    requests = tuple(map(original.Request, *map(on_host, original.Request._fields)))
+    return _Batch(with_tensors(options, tokens.device), requests)
 
 
 def _step(
@@ -186,61 +219,51 @@ def _reference(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch) -> None:
     options["top_k"] = math.ceil(options.pop("top_k_ratio") * c.shape[-1])
     if torch.is_tensor(options["step_index"]):
         options["row_steps"], options["step_index"] = options["step_index"], 0
-    reference.step(tokens, c, u if options["guidance_scale"] else None, **options)
+    reference.step(tokens, c, u if is_used(options["guidance_scale"]) else None, **options)
 
 
-def _find_original() -> tuple[str, Callable[..., None]]:
-    source, predict = original.find_predict()
-
-    def call(tokens: Tensor, c: Tensor, u: Tensor, batch: _Batch) -> None:
-        options = DEFAULTS | batch.options
-        if not options["guidance_scale"] or options["lengths"] is not None:
-            raise NotImplementedError("the original needs guidance, and rows of one length")
-        temperature = options["class_temperature"]
-        original.eager_step(predict, tokens, c, u, batch.starts, batch.reveals, temperature)
-
-    return source, call
+def _original(tokens: Tensor, c: Tensor, u: Tensor | None, batch: _Batch) -> None:
+    ratio = batch.options.get("top_k_ratio", DEFAULTS["top_k_ratio"])
+    original.eager_step(tokens, c, u, batch.requests, batch.options["mask_id"], ratio)
 
 
 def _mask_all(tokens: Tensor, c: Tensor, *_: object) -> None:
     tokens.fill_(c.shape[-1] - 1)
 
 
-def _workload(rows: int, canvas: tuple[int, ...], dtype: torch.dtype, sampled: bool) -> Workload:
-    """Make a fully masked canvas, whose conditional logits follow prompts of 9 to 40 frames."""
+def _workload(rows: int, canvas: tuple[int, ...], dtype: torch.dtype, kind: str) -> Workload:
+    """Make a fully masked canvas, whose conditional logits follow prompts of 9 to 40 frames.
+
+    `kind` is "greedy", "sampled" or "mixed".
+    """
     codebooks, frames, vocabulary = canvas
     starts = [40 - row % 32 for row in range(rows)]
+    settings = _mixed(rows) if kind == "mixed" else {"class_temperature": float(kind == "sampled")}
 
     def make(device: torch.device) -> tuple[Any, ...]:
         c, u = (x.to(dtype) for x in logits((rows, codebooks, 40 + frames, vocabulary), device))
         for row, start in enumerate(starts):
             u[row] = u[row].roll(-start, 1)
-        counts, seeds, offsets = (
-            torch.tensor(values, device=device)
-            for values in ([REVEALS] * rows, range(rows), starts)
-        )
         tokens = torch.full((rows, codebooks, frames), vocabulary - 1, device=device)
         options = {
             "mask_id": vocabulary - 1,
-            "reveal_counts": counts,
-            "seeds": seeds,
+            "reveal_counts": [REVEALS] * rows,
+            "seeds": list(range(rows)),
             "step_index": 0,
-            "c_offsets": offsets,
-            "class_temperature": float(sampled),
+            "c_offsets": starts,
         }
-        return tokens, c, u, _Batch(options, starts, REVEALS)
+        return tokens, c, u, _batch(options | settings, tokens)
 
     goals = []
-    if canvas == OMNIVOICE and dtype == torch.float32:
+    if canvas == OMNIVOICE and dtype == torch.float32 and kind != "mixed":
         goals = [Goal("Hopper", "eager", ORIGINAL, 5 if rows == 1 else 25)]
-        if rows > 1 and not sampled:
+        if rows > 1 and kind == "greedy":
             goals += [Goal("Hopper", "graph", FLOOR, 0.75), Goal("Hopper", "graph", COMPILED, 1.5)]
-    size = 2 * rows * math.prod(canvas) * dtype.itemsize
-    kind = f"{dtype_name(dtype)}, {'sampled' if sampled else 'greedy'}"
-    name = f"{'×'.join(map(str, (rows, *canvas)))} {kind}"
-    return Workload(
-        name, make, size, size, goals, on_cpu=rows == 1 and canvas == OMNIVOICE, reset=_mask_all
-    )
+    branches = 2 * rows - (_mixed(rows)["guidance_scale"].count(0) if kind == "mixed" else 0)
+    size = math.prod(canvas) * dtype.itemsize
+    name = f"{'×'.join(map(str, (rows, *canvas)))} {dtype_name(dtype)}, {kind}"
+    on_cpu = rows <= 4 and canvas == OMNIVOICE
+    return Workload(name, make, 2 * rows * size, branches * size, goals, on_cpu, reset=_mask_all)
 
 
 def _given(
@@ -256,24 +279,16 @@ def _given(
     device, branches = c_logits.device, 1 if u_logits is None else 2
     defaults = {"mask_id": canvas[2] - 1, "reveal_counts": REVEALS, "seeds": list(range(rows))}
     options = {**defaults, "step_index": 0, "guidance_scale": 2.0 * (branches - 1), **options}
-    for name in ("reveal_counts", "seeds", "lengths", "c_offsets", "u_offsets", "step_index"):
-        value = options.get(name)
-        if isinstance(value, list) or (isinstance(value, int) and name != "step_index"):
-            options[name] = torch.tensor(value if isinstance(value, list) else [value] * rows)
-            options[name] = options[name].to(device)
+    for name in ("reveal_counts", "seeds", "lengths", "c_offsets", "u_offsets"):
+        if isinstance(options.get(name), int):
+            options[name] = [options[name]] * rows
     if tokens is None:
         mask_id = _validate.integer("mask_id", options["mask_id"], 0)
         tokens = torch.full(c_logits.shape[:3], mask_id, device=device)
     before = _validate.tensor("tokens", tokens, "[B, C, T]").clone()
-
-    def on_host(name: str) -> list[int]:
-        value = options.get(name)
-        return [0] * rows if value is None else _validate.tensor(name, value, "[B]").tolist()
-
-    count = min(max(0, *on_host("reveal_counts")), tokens[0].numel())
-    batch = _Batch(options, on_host("c_offsets"), count)
-    sampled = bool(options.get("class_temperature"))
-    workload = _workload(rows, (*tokens.shape[1:], canvas[2]), c_logits.dtype, sampled)
+    batch = _batch(options, tokens)
+    kind = kind_of(batch.options, "class_temperature")
+    workload = _workload(rows, (*tokens.shape[1:], canvas[2]), c_logits.dtype, kind)
     size = workload.input_bytes * branches // 2
     workload = replace(
         workload, input_bytes=size, floor_bytes=size, reset=lambda x, *_: x.copy_(before)
@@ -299,6 +314,9 @@ SUITE = Suite(
         _case("sampled, flat, no guidance", (1, 4, 4, 1025), lambda c, u: (c.half() / 30, None),
               class_temperature=1.0, guidance_scale=0.0),
         _case("ragged, with offsets", (4, 2, 4, 37), class_temperature=1.0, **_RAGGED),
+        _case("settings for each request", (4, 2, 2, 37), _with_unguided_nan, **_mixed(4)),
+        _case("settings for each request, 9,000 classes", (3, 1, 2, 9000), _with_unguided_nan,
+              slow=True, **_mixed(3)),
         _case("two classes, mask first", (1, 1, 1, 2), mask_id=0, class_temperature=1.0),
         _case("NaN, infinite and minimum logits", (1, 2, 4, 100), _with_faults,
               class_temperature=1.0),
@@ -318,19 +336,20 @@ SUITE = Suite(
     ],
     workloads=[
         *(
-            _workload(rows, OMNIVOICE, dtype, sampled)
+            _workload(rows, OMNIVOICE, dtype, kind)
             for rows in (1, 32)
             for dtype in (torch.float32, torch.bfloat16)
-            for sampled in (False, True)
+            for kind in KINDS
         ),
-        *(_workload(1, (1, 256, 262_144), torch.bfloat16, sampled) for sampled in (False, True)),
+        *(_workload(rows, OMNIVOICE, torch.float32, "mixed") for rows in (4, 32)),
+        *(_workload(1, (1, 256, 262_144), torch.bfloat16, kind) for kind in KINDS),
     ],
     op=_step,
     verify=_verify,
     reference=_reference,
-    original=_find_original,
-    scaled=lambda x: _workload(round(32 * x), OMNIVOICE, torch.float32, sampled=False),
-    shaped=lambda s, dtype: [_workload(s[0], s[1:], dtype, x) for x in (False, True)],
+    original=lambda: (original.DESCRIPTION, _original),
+    scaled=lambda x: _workload(round(32 * x), OMNIVOICE, torch.float32, "greedy"),
+    shaped=lambda s, dtype: [_workload(s[0], s[1:], dtype, kind) for kind in KINDS],
     dimensions="REQUESTSxCODEBOOKSxFRAMESxCLASSES",
     given=_given,
     small_shape=(1, 7, 3, 1025),

@@ -1,6 +1,7 @@
 """Judge the unmask step against the oracle: its tokens, its confidence, and what it reveals."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -12,11 +13,48 @@ from tokensieve.perf.harness.parity import ParityError, require_close, require_e
 from tokensieve.reference import unmask as reference
 from tokensieve.reference._masked import steps_of
 
+DEFAULTS = {k: v for k, v in inspect.unwrap(unmask.step).__kwdefaults__.items() if k != "backend"}
+SETTINGS = {
+    "guidance_scale", "class_temperature", "layer_penalty_factor", "position_temperature",
+    "temperature", "threshold", "edit_threshold",
+}  # fmt: skip
+"""The options of the two diffusion steps that are a number, or a tensor with one for each row."""
 TOLERANCE = 1e-5
 """A log-probability x may be off by TOLERANCE·(1 + |g|)·(1 + |x|), where g is the guidance scale.
 
 A value of the noise may be off by TOLERANCE itself.
 """
+
+
+def with_tensors(options: dict[str, Any], device: torch.device | str) -> dict[str, Any]:
+    """Return the options with a tensor in place of each list."""
+    return {
+        name: torch.tensor(value, device=device) if isinstance(value, list) else value
+        for name, value in options.items()
+    }
+
+
+def is_mixed(options: dict[str, Any]) -> bool:
+    return any(isinstance(options.get(name), Tensor) for name in SETTINGS)
+
+
+def kind_of(options: dict[str, Any], temperature: str) -> str:
+    """Return the word for these options in a workload's name."""
+    return "mixed" if is_mixed(options) else "sampled" if options.get(temperature) else "greedy"
+
+
+def alone(options: dict[str, Any], row: int) -> dict[str, Any]:
+    """Return one request's options, with plain numbers for its settings."""
+
+    def own(name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        value = value[row : row + 1] if value.ndim else value
+        if name not in SETTINGS:
+            return value
+        return None if value == math.inf and name.endswith("threshold") else value.item()
+
+    return {name: own(name, value) for name, value in options.items()}
 
 
 def verify_step(
@@ -25,9 +63,20 @@ def verify_step(
     """Check `step` with `options`, on copies of the canvas.
 
     One run reveals every cell, to expose all the predicted tokens. A second run reveals the
-    requested counts, to check the choice of cells.
+    requested counts, to check the choice of cells. A request of a mixed batch is checked alone, and
+    must get the same canvas in the batch.
     """
-    o = {**(inspect.unwrap(unmask.step).__kwdefaults__), **options}
+    if is_mixed(options):
+        together = unmask.step(tokens.clone(), c_logits, u_logits, backend=backend, **options)
+        for row in range(len(tokens)):
+            at, own = slice(row, row + 1), alone(options, row)
+            pair = c_logits[at], None if u_logits is None else u_logits[at]
+            verify_step(tokens[at], *pair, backend=backend, **own)
+            expected = unmask.step(tokens[at].clone(), *pair, backend=backend, **own)
+            require_equal(f"request {row} in the batch", together[at], expected)
+        return f"{len(tokens)} requests, each as it is alone"
+
+    o = DEFAULTS | options
     mask_id, guidance, counts = o["mask_id"], o["guidance_scale"], o["reveal_counts"]
     masked = reference.masked_cells(tokens, mask_id, o["lengths"])
     cells, vocabulary = reference.all_cells(tokens), c_logits.shape[-1]
