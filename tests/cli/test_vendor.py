@@ -17,6 +17,7 @@ from kernels import get_local_kernel  # noqa: TID251
 from tests.helpers import ROOT, assert_same, python, randn, unmask_options
 from tests.plans.driver import heard, is_planned, listening, warm
 from tests.test_docs import blocks
+from tests.test_package import imports
 from tokensieve import evs
 from tokensieve.cli import main
 from tokensieve.kernels import _device
@@ -87,6 +88,16 @@ def test_a_copy_has_what_the_algorithm_imports_and_no_more(folder, algorithm):
                 assert "tests" in file.relative_to(copy).parts or ".tests" not in ast.unparse(node)
     original = importlib.import_module(f"tokensieve.{algorithm}")
     assert imported(folder, algorithm).__all__ == original.__all__
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_copy_needs_only_torch_triton_and_numpy(folder, algorithm):
+    copy = folder / "mine" / algorithm
+    for file in copy.rglob("*.py"):
+        allowed = {"torch", "triton", "numpy", *sys.stdlib_module_names}
+        if "tests" not in file.relative_to(copy).parts:
+            names = {name.partition(".")[0] for name in imports(file)}
+            assert names <= allowed, file
 
 
 def test_a_copy_registers_no_op_and_has_the_tuned_tables(folder):

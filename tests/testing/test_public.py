@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 import yaml
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.helpers import python
 from tests.test_docs import blocks
@@ -71,6 +72,70 @@ def test_float_atomics_are_a_fault_by_default_and_fresh_tensors_hold_nan():
         with pytest.raises(testing.KernelFault, match="floating-point atomic"):
             total_of(128)
     assert not torch.get_deterministic_debug_mode()
+
+
+@pytest.mark.interpreter
+def test_the_innermost_of_nested_blocks_applies_and_finds_no_false_race():
+    with testing.checked_interpreter():
+        with testing.checked_interpreter(seed=1, allow_float_atomics=True):
+            assert total_of(128) == 128
+            with pytest.raises(testing.KernelFault, match="out of bounds"):
+                total_of(96)
+        with pytest.raises(testing.KernelFault, match="floating-point atomic"):
+            total_of(128)
+
+
+@triton.jit
+def copy_tile(source, target):
+    target.store([0, 0], source.load([0, 0]))
+
+
+@triton.jit
+def describe_and_copy(x, out, rows):
+    source = tl.make_tensor_descriptor(x, [rows, 8], [8, 1], [16, 16])
+    copy_tile(source, tl.make_tensor_descriptor(out, [rows, 8], [8, 1], [16, 16]))
+
+
+def copy_by_descriptor(made_on, x, rows, programs=1):
+    out = torch.empty_like(x)
+    if made_on == "device":
+        describe_and_copy[(programs,)](x, out, rows)
+    else:
+        copy_tile[(programs,)](
+            *(TensorDescriptor(t, [rows, 8], [8, 1], [16, 16]) for t in (x, out))
+        )
+    return out
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("made_on", ["device", "host"])
+def test_tensor_descriptors_run_and_are_checked(made_on):
+    x = torch.randn(8, 8)
+    with testing.checked_interpreter():
+        assert torch.equal(copy_by_descriptor(made_on, x, rows=8), x)
+        with pytest.raises(testing.KernelFault, match="out of bounds: load outside"):
+            copy_by_descriptor(made_on, x, rows=9)
+        with pytest.raises(testing.KernelFault, match="race: store"):
+            copy_by_descriptor(made_on, x, rows=8, programs=2)
+
+
+@pytest.mark.interpreter
+def test_a_reinterpreted_tensor_is_in_bounds():
+    total = torch.zeros(1)
+    with testing.checked_interpreter(allow_float_atomics=True):
+        add_up[(1,)](triton.reinterpret(torch.ones(64).view(torch.int32), tl.float32), total, 64)
+    assert total == 32
+
+
+def compile_descriptors():
+    with testing.compile_only() as launches:
+        for made_on in ("device", "host"):
+            copy_by_descriptor(made_on, torch.empty(8, 8), rows=8)
+    return ["cp.async.bulk.tensor" in launch.assembly for launch in launches]
+
+
+def test_tensor_descriptors_compile(compiler):
+    assert compiler(compile_descriptors) == [True, True]
 
 
 @triton.jit

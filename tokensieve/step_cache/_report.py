@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from tabulate import tabulate
 
 
 class Row(NamedTuple):
@@ -34,8 +33,8 @@ class Report(tuple[Row, ...]):
     def __repr__(self) -> str:
         cells = [
             (
-                row.step,
-                row.branch,
+                str(row.step),
+                str(row.branch),
                 ", ".join(f"{error:.4g}" for error in row.errors),
                 "" if row.threshold is None else f"{row.threshold:g}",
                 "skipped" if row.skipped else f"computed: {row.reason}",
@@ -43,4 +42,8 @@ class Report(tuple[Row, ...]):
             for row in self
         ]
         headers = "step", "branch", "error", "threshold", "decision"
-        return tabulate(cells, headers, disable_numparse=True)
+        # A vendored copy cannot count on tabulate, so this lays the table out itself.
+        columns = zip(headers, *cells, strict=True)
+        widths = [max([len(header) + 2, *map(len, column)]) for header, *column in columns]
+        lines = [headers, ["-" * width for width in widths], *cells]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

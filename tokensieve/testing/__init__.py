@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import torch
 
-from tokensieve.testing._patching import Patches
 from tokensieve.testing.memory import KernelFault
 from tokensieve.testing.targets import TARGETS
 
@@ -48,7 +47,8 @@ def checked_interpreter(*, seed: int = 0, allow_float_atomics: bool = False) -> 
 
     That is an access outside the tensors that the kernel was given, a race between programs, a
     missing barrier or a deadlock. `torch.empty` is filled with NaN or the largest integer within
-    the block, so that an output which the kernel never writes cannot be right by chance.
+    the block, so that an output which the kernel never writes cannot be right by chance. Where
+    blocks are nested, the arguments of the innermost apply.
 
     Args:
         seed: It decides the order in which programs start and take turns.
@@ -56,11 +56,10 @@ def checked_interpreter(*, seed: int = 0, allow_float_atomics: bool = False) -> 
             on the order in which the programs run.
     """
     from tokensieve.kernels import _device
-    from tokensieve.testing import autotuned, interpreter
+    from tokensieve.testing import interpreter
 
     checked = interpreter.checked(seed=seed, float_atomics=allow_float_atomics)
-    with checked, _device.enter(torch.device("cpu")), Patches() as patches:
-        autotuned.try_every_config(patches)
+    with checked, _device.enter(torch.device("cpu")):
         yield
 
 

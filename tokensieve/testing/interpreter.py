@@ -5,16 +5,18 @@ import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from triton.runtime import interpreter
+from triton.runtime.jit import TensorWrapper
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tokensieve.autotune import Gpu
 from tokensieve.kernels import _device
-from tokensieve.testing import _memos, arithmetic
+from tokensieve.testing import _memos, arithmetic, autotuned
 from tokensieve.testing._patching import Patches
 from tokensieve.testing.memory import KernelFault, Memory
 from tokensieve.testing.scheduler import Scheduler
@@ -31,6 +33,19 @@ class Traffic:
     written: dict[str, int]
 
 
+class _Block(NamedTuple):
+    """The settings of one `checked` block, and the traffic of its launches."""
+
+    random: np.random.Generator
+    scheduler: Scheduler
+    float_atomics: bool
+    traffic: list[Traffic]
+
+
+_OPEN: list[_Block] = []
+"""The blocks that are open, with the innermost last. Only the outermost changes Triton."""
+
+
 @contextmanager
 def checked(
     gpu: Gpu = _device.INTERPRETER, seed: int = 0, resident: int = 3, float_atomics: bool = False
@@ -40,6 +55,7 @@ def checked(
     Programs start in an order shuffled by `seed`, and `resident` of them take turns at a time.
     Fresh tensors, and masked lanes of a load with no `other`, hold poison. Yields a list that
     gains an entry per launch. A floating-point atomic is a fault unless `float_atomics` is set.
+    Where blocks are nested, the settings of the innermost apply.
     """
     if not _device.INTERPRETING:
         raise RuntimeError("set TRITON_INTERPRET=1 before Triton is first imported")
@@ -51,10 +67,16 @@ def checked(
 
     with Patches() as patches:
         patches.replace(_device, "enter", enter)
-        arithmetic.install(patches)
-        _memos.install(patches)
-        _repair_interpreter(patches)
-        yield _watch_memory(patches, np.random.default_rng(seed), resident, float_atomics)
+        if not _OPEN:
+            arithmetic.install(patches)
+            _memos.install(patches)
+            autotuned.try_every_config(patches)
+            _repair_interpreter(patches)
+            _watch_memory(patches)
+        random = np.random.default_rng(seed)
+        _OPEN.append(_Block(random, Scheduler(resident, random), float_atomics, []))
+        patches.callback(_OPEN.pop)
+        yield _OPEN[-1].traffic
 
 
 @contextmanager
@@ -94,12 +116,8 @@ def _repair_interpreter(patches: Patches) -> None:
     patches.replace(builder, "options", options)
 
 
-def _watch_memory(
-    patches: Patches, random: np.random.Generator, resident: int, float_atomics: bool
-) -> list[Traffic]:
-    traffic: list[Traffic] = []
+def _watch_memory(patches: Patches) -> None:
     memory = Memory([])
-    scheduler = Scheduler(resident, random)
     current: Any = None
 
     @patches.around(interpreter.GridExecutor, "__call__")
@@ -117,7 +135,8 @@ def _watch_memory(
             raise KernelFault(f"{name}: {cause}") from error
         buffers = memory.buffers
         read = {buffer.name: buffer.bytes_read for buffer in buffers}
-        traffic.append(Traffic(name, read, {b.name: b.bytes_written for b in buffers}))
+        for block in _OPEN:
+            block.traffic.append(Traffic(name, read, {b.name: b.bytes_written for b in buffers}))
 
     @patches.around(interpreter.GridExecutor, "_init_args_hst")
     def bind(original: Any, executor: Any, args: Any, kwargs: Any) -> Any:
@@ -140,17 +159,19 @@ def _watch_memory(
 
         def run_all(**arguments: Any) -> None:
             executor.fn = lambda **_: None
-            order = random.permutation(math.prod(grid))
-            scheduler.run(functools.partial(run_program, index, arguments) for index in order)
+            order = _OPEN[-1].random.permutation(math.prod(grid))
+            _OPEN[-1].scheduler.run(functools.partial(run_program, i, arguments) for i in order)
 
         executor.fn = run_all
 
     patches.replace(Builder, "create_barrier", lambda *_: memory.barrier())
 
     @patches.around(Builder, "create_masked_load")
-    def load(original: Any, builder: Any, at: Any, mask: Any, other: Any, *rest: Any) -> Any:
+    def load(
+        original: Any, builder: Any, at: Any, mask: Any, other: Any, *rest: Any, **hints: Any
+    ) -> Any:
         memory.load(_active(at, mask))
-        return original(builder, at, mask, _poison(at) if other is None else other, *rest)
+        return original(builder, at, mask, _poison(at) if other is None else other, *rest, **hints)
 
     @patches.around(Builder, "create_masked_store")
     def store(original: Any, builder: Any, at: Any, value: Any, mask: Any, *rest: Any) -> Any:
@@ -159,18 +180,18 @@ def _watch_memory(
 
     def atomic(builder: Any, addresses: NDArray[Any], order: Any) -> None:
         place, program = builder.grid_idx, memory.program
-        scheduler.give_way()
+        _OPEN[-1].scheduler.give_way()
         builder.set_grid_idx(*place)
         memory.program = program
         memory.atomic(addresses, acquire="ACQUIRE" in order.name, release="RELEASE" in order.name)
 
     @patches.around(Builder, "create_atomic_rmw")
     def modify(original: Any, builder: Any, op: Any, at: Any, x: Any, mask: Any, *rest: Any) -> Any:
-        if op.name == "FADD" and not float_atomics:
+        if op.name == "FADD" and not _OPEN[-1].float_atomics:
             raise KernelFault("a floating-point atomic makes the result depend on timing")
         atomic(builder, _active(at, mask), rest[0])
         if op.name != "ADD" or x.data.any():  # Adding zero is how a program polls.
-            scheduler.note_progress()
+            _OPEN[-1].scheduler.note_progress()
         return original(builder, op, at, x, mask, *rest)
 
     @patches.around(Builder, "create_atomic_cas")
@@ -178,16 +199,16 @@ def _watch_memory(
         atomic(builder, at.data.ravel(), rest[0])
         found = original(builder, at, old, new, *rest)
         if (found.data == old.data).any():
-            scheduler.note_progress()
+            _OPEN[-1].scheduler.note_progress()
         return found
-
-    return traffic
 
 
 def _tensors(name: str, value: object) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the tensors of one argument, which may be a tuple, with their names."""
+    """Yield the tensors of one argument, which may be a tuple or a descriptor, by name."""
     if isinstance(value, torch.Tensor):
         yield name, value
+    elif isinstance(value, TensorDescriptor | TensorWrapper):
+        yield from _tensors(name, value.base)
     elif isinstance(value, tuple):
         for field, item in zip(getattr(value, "_fields", range(len(value))), value, strict=True):
             yield from _tensors(f"{name}.{field}", item)
