@@ -15,6 +15,7 @@ from tokensieve.testing import processes
 CACHE = tempfile.TemporaryDirectory(prefix="tokensieve-tests-")
 os.environ.update(TOKENSIEVE_CACHE_DIR=CACHE.name, TOKENSIEVE_IGNORE_CACHE="")
 
+EXTRAS = {"av", "diffusers", "omnivoice", "pillow_heif"}
 HAS_GPU = torch.cuda.is_available()
 processes.set_interpreter(not HAS_GPU)
 
@@ -26,6 +27,24 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+class Module(pytest.Module):
+    """A GPU machine may lack the extras, so a module that imports one is skipped there."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            name = getattr(error.__cause__, "name", None)
+            missing = isinstance(error.__cause__, ModuleNotFoundError) and name in EXTRAS
+            if missing or name == "kernels":  # Without Hugging Face's, Python finds our folder.
+                pytest.skip(f"needs {name}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
 
 
 def pytest_itemcollected(item):
