@@ -3,6 +3,10 @@ BIN := .venv/bin
 READY := .venv/.ready
 TRITON ?= 3.6.0
 OTHER_TRITON := .venv/triton-$(TRITON)
+# The static figures depend on the compiler, so they are always taken with this version.
+FIGURES_TRITON := 3.6.0
+FIGURES := perf/results/static/sm_90.json
+STATIC := PYTHONPATH=.venv/triton-$(FIGURES_TRITON) $(BIN)/python -m tokensieve bench --static
 TRANSFORMERS ?= 5.17.0 5.19.0
 OTHER_TRANSFORMERS := $(TRANSFORMERS:%=.venv/transformers-%)
 VLLM ?= 0.36.0
@@ -19,7 +23,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-triton test-transformers test-vllm test-install test-candidates
-.PHONY: test-lmms-eval other-versions lint lint-workflow docs benchmark gpu-report
+.PHONY: test-lmms-eval test-figures figures other-versions lint lint-workflow docs benchmark gpu-report
 
 demo: $(READY)
 	$(BIN)/tokensieve prune perf/data/bunny.mp4 --ask "What animal is this?" \
@@ -59,6 +63,13 @@ test-install: $(READY)
 test-candidates: $(READY)
 	ALL_CANDIDATES=1 $(PYTEST) tests/kernels/test_candidates.py
 
+test-figures: .venv/triton-$(FIGURES_TRITON)
+	$(STATIC) --json .venv/figures.json > /dev/null
+	$(BIN)/tokensieve compare $(FIGURES) .venv/figures.json
+
+figures: .venv/triton-$(FIGURES_TRITON)
+	$(STATIC) --json $(FIGURES) > /dev/null
+
 benchmark: $(READY)
 	$(BIN)/pytest tests/benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
 
@@ -84,8 +95,8 @@ $(READY): pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable ".[quality,diffusers,omnivoice,plot,dev]"
 	touch $@
 
-$(OTHER_TRITON): | $(READY)
-	$(INSTALL) --no-deps --target $@ triton==$(TRITON)
+.venv/triton-%: | $(READY)
+	$(INSTALL) --no-deps --target $@ triton==$*
 
 $(OTHER_TRANSFORMERS): .venv/transformers-%: | $(READY)
 	$(INSTALL) --no-warn-conflicts --target $@ transformers==$*

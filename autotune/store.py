@@ -71,11 +71,11 @@ def find(place: Place) -> Entry | None:
     return next((entry for entry in _read(_path(place)) if entry.place == place), None)
 
 
-def save(entry: Entry) -> None:
+def save(entry: Entry, root: Path | None = None) -> None:
     """Store a tuned config, and delete the saved trials of the search that found it."""
-    _write(_path(entry.place), encode([entry]))
+    _write(_path(entry.place, root), encode([entry]))
     with suppress(OSError):
-        _trials_path(entry.place).unlink()
+        _trials_path(entry.place, root).unlink()
 
 
 def trials(place: Place) -> dict[str, float]:
@@ -98,13 +98,14 @@ def cached(root: Path | None = None) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.place)
 
 
-def clear(prefix: str = "") -> int:
-    """Remove the entries whose kernel's name starts with `prefix`, and return their number.
+def clear(kernels: str = "*") -> int:
+    """Remove the entries whose kernel's name matches a glob pattern, and return their number.
 
     Unfinished searches and half-written files are removed too.
     """
-    paths = list(folder().glob(f"{prefix}*-{'[0-9a-f]' * 16}.json"))
-    for path in [*paths, *folder().glob(f"{prefix}*.trials")]:
+    stem = f"{kernels}-{'[0-9a-f]' * 16}"
+    paths = list(folder().glob(f"{stem}.json"))
+    for path in [*paths, *folder().glob(f"{stem}.trials")]:
         path.unlink(missing_ok=True)
     for draft in folder().glob(f"{_files.DRAFT_PREFIX}*"):
         shutil.rmtree(draft, ignore_errors=True)
@@ -137,21 +138,21 @@ def warn_once(problem: str) -> None:
         warnings.warn(f"tokensieve: {problem}. Default configs stand in.", stacklevel=2)
 
 
-def _path(place: Place) -> Path:
+def _path(place: Place, root: Path | None = None) -> Path:
     digest = hashlib.sha256(json.dumps(place).encode()).hexdigest()[:16]
-    return folder() / f"{place.kernel}-{digest}.json"
+    return folder(root) / f"{place.kernel}-{digest}.json"
 
 
-def _trials_path(place: Place) -> Path:
-    return _path(place).with_suffix(".trials")
+def _trials_path(place: Place, root: Path | None = None) -> Path:
+    return _path(place, root).with_suffix(".trials")
 
 
 def _write(path: Path, content: bytes) -> None:
     try:
-        folder().mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         _files.write(path, content)
     except OSError as error:
-        warn_once(f"cannot write to the autotune cache {folder()}: {error.strerror}")
+        warn_once(f"cannot write to the autotune cache {path.parent}: {error.strerror}")
 
 
 def _load(path: Path, form: str) -> Any:

@@ -6,7 +6,7 @@ from tokensieve.perf.harness import results_file
 from tokensieve.perf.harness.suite import COMPILED, ORIGINAL, OURS
 from tokensieve.perf.output import report
 from tokensieve.perf.output.plot import COLOURS, encode
-from tokensieve.perf.output.summary import Json, headlines, median
+from tokensieve.perf.output.summary import Json, headlines, median, ratio
 
 CONTENDERS = (OURS, ORIGINAL, COMPILED)
 MODES = {"graph": "On the device", "eager": "As an eager call"}
@@ -21,19 +21,19 @@ def render(results: Json) -> str:
     ]
     table = report.table(["Workload", "Time", "tokensieve", "Original", "`torch.compile`"], rows)
     where = results_file.provenance(results)
-    ratio = "A number in brackets is that time divided by ours."
-    return f"{table}\n\n*These are medians on one {where}. {ratio}*"
+    note = "A number in brackets is that time divided by ours."
+    return f"{table}\n\n*These are medians on one {where}. {note}*"
 
 
 def cell(workload: Json, contender: str, mode: str) -> str:
     """Format a contender's median time. A rival's time is followed by its ratio to ours."""
-    time, ours = median(workload, contender, mode), median(workload, OURS, mode)
+    time, factor = median(workload, contender, mode), ratio(workload, contender, mode)
     if time is None:
         return report.UNKNOWN
     text = report.duration({"median_us": time})
     if contender == OURS:
         return f"**{text}**"
-    return f"{text} ({time / ours:,.1f}×)" if ours else text
+    return f"{text} ({factor:,.1f}×)" if factor else text
 
 
 def chart(results: Json) -> bytes:

@@ -41,6 +41,8 @@ def render(results: Json, plot: str | None = None) -> str:
         other_run = "" if runs[name] == main_run else f" These times come from {runs[name]}"
         parts += [f"### {name}", f"The original is {result['original']}.{other_run}"]
         parts += [_times(result["workloads"], on_gpu=bool(gpu)), *_errors(result["workloads"])]
+    if requests := report.requests(results):
+        parts += ["### Whole requests", requests]
     return "\n\n".join([*parts, *_verdicts(algorithms), *_host_times(algorithms)])
 
 

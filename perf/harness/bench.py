@@ -59,9 +59,19 @@ def run(
 
     result = {**heading(definition, meter), "workloads": entries}
     if not (workloads or meter.on_gpu) and importlib.util.find_spec("triton"):
-        progress(f"{algorithm}: compiling for {static.TARGET} and counting bytes")
-        result["static"] = static.facts(algorithm)
+        (result["static"],) = static.facts([algorithm], progress, timed=True)
     return result
+
+
+def without_times(algorithms: Sequence[str], progress: Callable[[str], None]) -> Json:
+    """Return each algorithm's result with only its static figures, which need no GPU."""
+    return {
+        algorithm: {
+            "workloads": [entry(workload, None) for workload in suite.load(algorithm).workloads],
+            "static": facts,
+        }
+        for algorithm, facts in zip(algorithms, static.facts(algorithms, progress), strict=True)
+    }
 
 
 def heading(definition: Suite, meter: Meter) -> Json:
@@ -83,6 +93,7 @@ def entry(
     return {
         "name": workload.name,
         "scale": workload.scale,
+        **({"curve": workload.curve} if workload.curve else {}),
         "input_bytes": workload.input_bytes,
         "floor_bytes": workload.floor_bytes,
         "flops": workload.flops,

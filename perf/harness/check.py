@@ -54,7 +54,7 @@ def run_case(algorithm: str, case: Case, device: torch.device) -> Outcome:
     status: Status
     try:
         with kernels_on(device):
-            status, detail = "pass", case.run(device, "triton")
+            status, detail = "pass", str(case.run(device, "triton") or "")
     except Exception as error:
         status, detail = "FAIL", f"{type(error).__name__}: {error}"
         # If even a small case finds no room, the GPU is unusable, and the run must not pass.

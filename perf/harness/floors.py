@@ -1,4 +1,4 @@
-"""Leave out a floor that our own op has beaten.
+"""Leave out a floor that our op or a rival has beaten.
 
 A workload's floor is the time that its bytes need at the measured bandwidth. Nothing can be faster,
 so a time below the floor shows that the bandwidth was measured too low.
@@ -6,13 +6,13 @@ so a time below the floor shows that the bandwidth was measured too low.
 
 from typing import Any
 
-from tokensieve.perf.harness.suite import FLOOR, OURS
+from tokensieve.perf.harness.suite import FLOOR
 
 Json = dict[str, Any]
 
 
 def without_faulty(results: Json) -> Json:
-    """Remove the floors of a bandwidth that we beat, and name the workload in `"beaten_by"`."""
+    """Remove the floors of a bandwidth that is beaten, and name the workload in `"beaten_by"`."""
     algorithms = results["algorithms"]
     beaten = {
         result["copy_bandwidth"]: workload["name"]
@@ -22,7 +22,7 @@ def without_faulty(results: Json) -> Json:
     }
 
     def cleaned(result: Json) -> Json:
-        if result["copy_bandwidth"] not in beaten:
+        if result.get("copy_bandwidth") not in beaten:
             return result
         workloads = list(map(_without_floor, result["workloads"]))
         return {**result, "workloads": workloads, "beaten_by": beaten[result["copy_bandwidth"]]}
@@ -31,9 +31,14 @@ def without_faulty(results: Json) -> Json:
 
 
 def _beats_the_floor(timings: Json) -> bool:
-    ours = timings.get(OURS, {})
-    floors = timings.get(FLOOR, {}).items()
-    return any(mode in ours and ours[mode]["median_us"] < t["median_us"] for mode, t in floors)
+    medians = [
+        (name == FLOOR, modes[mode]["median_us"])
+        for name, modes in timings.items()
+        for mode in ("eager", "graph")
+        if mode in modes
+    ]
+    floor = max((time for is_floor, time in medians if is_floor), default=0)
+    return any(time < floor for _, time in medians)
 
 
 def _without_floor(workload: Json) -> Json:

@@ -54,6 +54,9 @@ class Meter:
     def peak_bytes(self, call: Call, arguments: Arguments) -> int:
         return timing.peak_bytes(call, arguments)
 
+    def summary(self, seconds: Sequence[float]) -> Timing:
+        return timing.summarise(seconds)
+
 
 class Rehearsal(Meter):
     """It takes a GPU's path through the code, with kernels in the interpreter, and times nothing.
@@ -89,3 +92,6 @@ class Rehearsal(Meter):
 
     def peak_bytes(self, call: Call, arguments: Arguments) -> int:
         return 0
+
+    def summary(self, seconds: Sequence[float]) -> Timing:
+        return self._PLACEHOLDER

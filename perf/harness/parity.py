@@ -12,6 +12,7 @@ class ParityError(AssertionError):
 
 
 def require_equal(name: str, actual: Tensor, expected: Tensor) -> None:
+    """Require the same shape, dtype and values. NaN equals nothing."""
     require_form(name, actual, expected.shape, expected.dtype)
     wrong = int((actual != expected.to(actual.device)).sum())
     if wrong:
@@ -50,7 +51,7 @@ def require_smallest(name: str, picks: Tensor, scores: Tensor, count: int, rtol:
         return
     worst_taken = scores[picks].max()
     best_left = scores.index_fill(0, picks, torch.inf).min()
-    if not worst_taken <= best_left + rtol * best_left.abs():
+    if not (worst_taken <= best_left or worst_taken <= best_left + rtol * best_left.abs()):
         raise ParityError(f"{name}: took a score of {worst_taken:.9g} and left {best_left:.9g}")
 
 

@@ -7,7 +7,7 @@ of it is a kernel's speed.
 import functools
 import itertools
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -22,17 +22,28 @@ from tokensieve.testing.targets import TARGETS
 TARGET = "sm_90"
 
 
-def facts(algorithm: str) -> dict[str, Any]:
+def facts(
+    algorithms: Sequence[str], progress: Callable[[str], None], timed: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Yield each algorithm's static figures. With `timed`, they include the host's times."""
     with (
         processes.worker(interpreter=False) as compiler,
         processes.worker(interpreter=True) as interpreter,
     ):
-        counted = interpreter.submit(count_bytes, algorithm)
-        compiled = compiler.submit(compile_workloads, algorithm, TARGET).result()
-        traffic, *more = counted.result()
-        times = compiler.submit(host_times, algorithm).result()  # Last, on a quiet machine.
-    compiled = [entry | time for entry, time in zip(compiled, times, strict=True)]
-    return {"target": TARGET, "compiled": compiled, "traffic": traffic, "more_traffic": more}
+        for algorithm in algorithms:
+            progress(f"{algorithm}: compiling for {TARGET} and counting bytes")
+            counted = interpreter.submit(count_bytes, algorithm)
+            compiled = compiler.submit(compile_workloads, algorithm, TARGET).result()
+            traffic, *small = counted.result()
+            if timed:
+                times = compiler.submit(host_times, algorithm).result()  # On a quiet machine.
+                compiled = [entry | time for entry, time in zip(compiled, times, strict=True)]
+            yield {
+                "target": TARGET,
+                "compiled": compiled,
+                "traffic": traffic,
+                "small_traffic": small,
+            }
 
 
 def uninitialised_call(definition: suite.Suite, workload: suite.Workload) -> Callable[[], object]:
@@ -43,13 +54,14 @@ def uninitialised_call(definition: suite.Suite, workload: suite.Workload) -> Cal
 
 def compile_workloads(algorithm: str, target: str) -> list[dict[str, Any]]:
     """Compile each production workload, and return its launches and allocations."""
+    from tokensieve.testing.autotuned import first_config_only
     from tokensieve.testing.recorder import recording
 
     definition = suite.load(algorithm)
     fields = ("kernel", "grid", "warps", "registers", "spilled", "shared_bytes")
     results = []
     for workload in definition.workloads:
-        with recording(target) as record:
+        with recording(target, even_sums=False) as record, first_config_only():
             uninitialised_call(definition, workload)()
         launches = [
             {
@@ -75,6 +87,7 @@ def host_times(algorithm: str) -> list[dict[str, float | None]]:
     It is the best of 300 batches, with a plan and without. They take turns, so that a busy spell
     spares some of each. Large workloads get None: a CPU maps their outputs slowly.
     """
+    from tokensieve.testing.autotuned import first_config_only
     from tokensieve.testing.recorder import idle_driver
 
     definition = suite.load(algorithm)
@@ -85,7 +98,7 @@ def host_times(algorithm: str) -> list[dict[str, float | None]]:
         "unplanned_host_us": _plans.suspended,
     }
     best: dict[tuple[str, str], float] = {}
-    with idle_driver(TARGET):
+    with idle_driver(TARGET), first_config_only():
         for _, (name, call), (key, path) in itertools.product(
             range(300), calls.items(), paths.items()
         ):
@@ -96,20 +109,20 @@ def host_times(algorithm: str) -> list[dict[str, float | None]]:
 
 
 def count_bytes(algorithm: str) -> list[dict[str, Any]]:
-    """Count the bytes that each launch of the first workload asks for, with the target's configs.
+    """Count the bytes that each launch asks for, on the first workload and on the small ones.
 
-    Small workloads follow it, for the kernels that it does not launch.
+    The launches have the target's configs.
     """
+    from tokensieve.testing.autotuned import first_config_only
     from tokensieve.testing.interpreter import checked
 
-    definition, results, seen = suite.load(algorithm), [], set[str]()
-    for workload in [definition.workloads[0], *definition.small()]:
-        with checked(TARGETS[TARGET].gpu) as traffic:
+    definition, results = suite.load(algorithm), []
+    workloads = {each.name: each for each in [definition.workloads[0], *definition.small()]}
+    for workload in workloads.values():
+        with checked(TARGETS[TARGET].gpu, float_atomics=True) as traffic, first_config_only():
             definition.op(*workload.make(torch.device("cpu")), backend="triton")
-        if launches := [vars(launch) for launch in traffic if launch.kernel not in seen]:
-            seen.update(launch.kernel for launch in traffic)
-            sizes = {"workload": workload.name, "input_bytes": workload.input_bytes}
-            results.append({**sizes, "launches": launches})
+        sizes = {"workload": workload.name, "input_bytes": workload.input_bytes}
+        results.append({**sizes, "launches": list(map(vars, traffic))})
     return results
 
 

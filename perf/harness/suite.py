@@ -1,6 +1,6 @@
 """Define a suite, which gives `check`, `bench` and `tune` an algorithm's cases and workloads."""
 
-import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +19,7 @@ OURS, ORIGINAL, REFERENCE, COMPILED, FLOOR = (
     "torch.compile",
     "floor",
 )
+UNPRUNED, PLAIN = "unpruned", "plain transformers"  # The rivals of a whole request.
 SCALES = (0.1, 0.3, 1, 3, 10)
 Mode = Literal["eager", "graph"]
 
@@ -71,6 +72,9 @@ class Workload:
     """The floating-point operations that any implementation has to do, where they matter."""
     scale: float = 0
     """Its size as a multiple of the production workload that the sweep scales."""
+    curve: int = 0
+    """Its place, from 1, among the workloads of one `--shape` or `--input`. A plot joins those with
+    the same place."""
 
     def on(self, *arguments: Any) -> "Workload":
         """Return this workload with arguments of its sizes that are already on the device."""
@@ -106,10 +110,15 @@ class Suite:
     """A shape that the interpreter gets through in about a second."""
     given: Callable[..., Sequence[Workload]] | None = None
     """Workloads on a user's own tensors, which are on the device. Its parameters are the names that
-    `--input` and `--set` take: a lone tensor is the first, and the others have defaults. It checks
-    only what it reads, since the op is then tried on meta tensors."""
+    `--input` and `--set` take: a lone tensor is the first, and the others have defaults. Ours
+    check only what they read, since the op is then tried on meta tensors."""
 
     def __post_init__(self) -> None:
+        for name, function in (("op", self.op), ("verify", self.verify)):
+            try:
+                inspect.signature(function).bind_partial(backend="triton")
+            except TypeError:
+                raise TypeError(f"`{name}` must take the keyword `backend`") from None
         if not self.workloads:
             raise ValueError("a suite needs at least one workload")
         for kind, members in (("workloads", self.workloads), ("cases", self.cases)):
@@ -175,6 +184,14 @@ def algorithms() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(suites.__path__))
 
 
+def is_external(algorithm: str) -> bool:
+    """Return whether this names a suite in another package, as `my_package.suites:SUITE` does."""
+    return ":" in algorithm
+
+
 def load(algorithm: str) -> Suite:
-    suite: Suite = importlib.import_module(f"{suites.__name__}.{algorithm}").SUITE
+    place = algorithm if is_external(algorithm) else f"{suites.__name__}.{algorithm}:SUITE"
+    suite = pkgutil.resolve_name(place)
+    if not isinstance(suite, Suite):
+        raise TypeError(f"it must be a Suite, got {type(suite).__name__}")
     return suite

@@ -56,7 +56,7 @@ def eager(
     turns = list(calls.items()) * _sample_count(round_seconds)
     for turn, (name, call) in enumerate(turns, start=1):
         samples[name].append(once(call, inputs[turn % len(inputs)]))
-    return {name: _summarise(seconds) for name, seconds in samples.items()}
+    return {name: summarise(seconds) for name, seconds in samples.items()}
 
 
 def eager_seconds(call: Callable[..., Any], arguments: Arguments, device: torch.device) -> float:
@@ -105,7 +105,7 @@ def graph(
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
-    return _summarise([once() / len(inputs) for _ in range(_sample_count(once(), seconds))])
+    return summarise([once() / len(inputs) for _ in range(_sample_count(once(), seconds))])
 
 
 def peak_bytes(call: Callable[..., Any], arguments: Arguments) -> int:
@@ -131,7 +131,7 @@ def host_op_us(device: torch.device) -> float:
         synchronize(device)
         return timeit.timeit(lambda: x + x, number=calls) / calls
 
-    return _summarise([batch() for _ in range(MIN_SAMPLES)])["median_us"]
+    return summarise([batch() for _ in range(MIN_SAMPLES)])["median_us"]
 
 
 def synchronize(device: torch.device) -> None:
@@ -143,6 +143,6 @@ def _sample_count(seconds_each: float, seconds: float | None = None) -> int:
     return min(max(int((seconds or SECONDS) / seconds_each), MIN_SAMPLES), MAX_SAMPLES)
 
 
-def _summarise(seconds: Sequence[float]) -> Timing:
+def summarise(seconds: Sequence[float]) -> Timing:
     low, median, high = (round(float(x) * 1e6, 2) for x in np.percentile(seconds, [10, 50, 90]))
     return Timing(median_us=median, p10_us=low, p90_us=high, samples=len(seconds))

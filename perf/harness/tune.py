@@ -85,7 +85,8 @@ def state(entry: store.Entry, gpu: Gpu | None) -> str:
     """Return "current" if a lookup on `gpu` gives this cached entry, or else why it does not."""
     place = entry.place
     if not is_current(entry):
-        return "outdated"
+        is_known = place.kernel in TUNABLES or place.kernel.partition(".")[0] in suite.algorithms()
+        return "outdated" if is_known else "of another package"
     if gpu is None or gpu.name != place.gpu:
         return "for another GPU"
     if store.find(place) != entry:  # Its file is named for another key.

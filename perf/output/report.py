@@ -9,8 +9,9 @@ from tabulate import tabulate
 from tokensieve._console import one_line
 from tokensieve.perf.harness import floors, goals, results_file
 from tokensieve.perf.harness.check import Outcome
-from tokensieve.perf.harness.compare import Change
-from tokensieve.perf.harness.suite import FLOOR
+from tokensieve.perf.harness.compare import TIMES, Change
+from tokensieve.perf.harness.suite import FLOOR, OURS, PLAIN, UNPRUNED
+from tokensieve.perf.output import summary
 
 UNKNOWN = "not measured"
 
@@ -24,20 +25,50 @@ def render(results: Json) -> str:
             results_file.environment_of(results, algorithm),
             result["workloads"],
         )
-        parts += [
-            f"## {algorithm} on {environment['gpu'] or 'a CPU'}",
-            f"{results_file.describe(environment)}. {machine_speed(result)} "
-            f"The eager original is {result['original']}.",
-            _times(workloads, on_gpu=environment["gpu"] is not None),
-        ]
-        if any(workload["goals"] for workload in workloads):
-            parts.append(_goals(workloads))
+        if "copy_bandwidth" in result:
+            original = result["original"] and f" The eager original is {result['original']}."
+            parts += [
+                f"## {algorithm} on {environment['gpu'] or 'a CPU'}",
+                f"{results_file.describe(environment)}. {machine_speed(result)}{original or ''}",
+                _times(workloads, on_gpu=environment["gpu"] is not None),
+            ]
+            if any(workload["goals"] for workload in workloads):
+                parts.append(_goals(workloads))
+        else:
+            parts += [f"## {algorithm}", f"{results_file.describe(environment)}."]
         if profiled := [workload for workload in workloads if "profile" in workload]:
             bandwidth = None if "beaten_by" in result else result["copy_bandwidth"]
             parts += ["### Profile", _profiles(profiled, bandwidth)]
         if "static" in result:
             parts += _static(result["static"], workloads)
+    if timed := requests(results):
+        parts += ["## Whole requests", timed]
     return "\n\n".join(parts)
+
+
+def requests(results: Json) -> str:
+    """Return the times to the first token, or nothing if the results have no whole request."""
+    found = [x for result in results["algorithms"].values() for x in result.get("requests", ())]
+
+    def rival(request: Json, name: str) -> str:
+        time = duration({"median_us": summary.median(request, name, "eager")})
+        return f"{time} ({summary.ratio(request, name, 'eager'):.2f}×)"
+
+    rows = [
+        [
+            *(each["name"], each["video"], duration(each["timings"][OURS]["eager"])),
+            *(f"{each[share]:.0%}" for share in ("patches", "tokens")),
+            *(rival(each, name) for name in (UNPRUNED, PLAIN)),
+        ]
+        for each in sorted(found, key=lambda each: each["name"])
+    ]
+    headers = ["Request", "Video", "First token (p10 to p90)", "Patches computed", "Tokens kept"]
+    versions = " and ".join(sorted({each["transformers"] for each in found}))
+    note = (
+        f"These models of transformers {versions} have random weights, which change how far a "
+        "change spreads. A trained model may compute another share of the patches."
+    )
+    return f"{table([*headers, 'Unpruned', 'Plain transformers'], rows)}\n\n{note}" if rows else ""
 
 
 def outcomes(results: Sequence[Outcome]) -> str:
@@ -48,18 +79,25 @@ def outcomes(results: Sequence[Outcome]) -> str:
 
 
 def changes(results: Sequence[Change]) -> str:
+    """Tabulate every time and each static figure that has changed, and count the verdicts."""
+    verdicts = {True: "REGRESSED", None: "too noisy", False: "ok"}
+
+    def shown(value: float | None, unit: str) -> str:
+        if value is None:
+            return "fails"
+        if unit == "µs":
+            return duration({"median_us": value})
+        return f"{value:,} B" if unit == "bytes" else str(value)
+
     rows = [
-        [
-            change.algorithm,
-            change.workload,
-            change.mode,
-            duration({"median_us": change.old_us}),
-            "fails" if change.new_us is None else duration({"median_us": change.new_us}),
-            "REGRESSED" if change.regressed else "ok",
-        ]
-        for change in results
+        [*x[:3], shown(x.old, x.unit), shown(x.new, x.unit), verdicts[x.regressed]]
+        for x in results
+        if x.figure in TIMES or x.old != x.new
     ]
-    return table(["Algorithm", "Workload", "Mode", "Before", "Now", "Verdict"], rows)
+    counts = Counter(change.regressed for change in results)
+    totals = f"{counts[False]} ok, {counts[True]} regressed, {counts[None]} too noisy"
+    headers = ["Algorithm", "Workload", "Figure", "Before", "Now", "Verdict"]
+    return f"{table(headers, rows)}\n\n{totals}" if rows else totals
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -120,21 +158,37 @@ def _profiles(workloads: list[Json], bandwidth: float | None) -> str:
 
 
 def _times(workloads: list[Json], on_gpu: bool) -> str:
-    headers = ["Workload", "Contender", "Eager call (p10 to p90)", "Graph replay", "Peak memory"]
+    """Return a row for each contender, without the columns that no row fills."""
+    headers = ["Workload", "Contender", "Eager call (p10 to p90)", "Eager ratio", "Graph replay"]
+    headers += ["Graph ratio", "GB/s", "TFLOP/s", "Peak memory"]
     rows = []
     for workload in workloads:
-        for name, timings in workload["timings"].items():
-            missing = "" if name == FLOOR else timings.get("error", UNKNOWN)
-            eager = duration(timings.get("eager")) or missing
-            graph = duration(timings.get("graph")) or (missing if "eager" in timings else "")
-            peak = size(timings["peak_bytes"]) if "peak_bytes" in timings else ""
-            rows.append([workload["name"], name, eager, graph, peak])
-        if "error" in workload:
-            rows.append([workload["name"], "", workload["error"].splitlines()[0], "", ""])
-        elif on_gpu and not workload["timings"]:
-            rows.append([workload["name"], "", UNKNOWN, UNKNOWN, ""])
-    width = 5 if on_gpu else 3
-    return table(headers[:width], [row[:width] for row in rows])
+        rows += [_timed(workload, name, on_gpu) for name in workload["timings"]]
+        if "error" in workload or (on_gpu and not workload["timings"]):
+            reason = workload.get("error", UNKNOWN).splitlines()[0]
+            rows.append([workload["name"], "", reason, *[""] * (len(headers) - 3)])
+    if not rows:
+        return "No workload is timed without a GPU."
+    filled = [i for i in range(len(headers)) if any(row[i] for row in rows)]
+    return table([headers[i] for i in filled], [[row[i] for i in filled] for row in rows])
+
+
+def _timed(workload: Json, name: str, on_gpu: bool) -> list[str]:
+    """A ratio is the contender's time over ours. Rates go by the graph's time, if there is one."""
+    timings = workload["timings"][name]
+    missing = "" if name == FLOOR else timings.get("error", UNKNOWN)
+    eager = duration(timings.get("eager")) or missing
+    graph = duration(timings.get("graph")) or (missing if on_gpu and "eager" in timings else "")
+    ratios = {mode: summary.ratio(workload, name, mode) for mode in TIMES if name != OURS}
+    to_eager, to_graph = (f"{x:,.2f}×" if (x := ratios.get(mode)) else "" for mode in TIMES)
+    us = summary.median(workload, name, "graph") or summary.median(workload, name, "eager")
+    moved, flops = workload.get("floor_bytes"), name != FLOOR and workload.get("flops")
+    return [
+        *(workload["name"], name, eager, to_eager, graph, to_graph),
+        f"{moved / us / 1e3:,.1f}" if moved and us else "",
+        f"{flops / us / 1e6:,.3f}" if flops and us else "",
+        size(timings["peak_bytes"]) if "peak_bytes" in timings else "",
+    ]
 
 
 def _goals(workloads: list[Json]) -> str:
@@ -155,8 +209,10 @@ def _goals(workloads: list[Json]) -> str:
 def _static(static: Json, workloads: list[Json]) -> Iterator[str]:
     sizes = {workload["name"]: workload for workload in workloads}
     yield f"### Compiled for {static['target']}, not run"
+    is_timed = any(entry.get("host_us") for entry in static["compiled"])
     yield table(
-        ["Workload", "Launches", "Must move", "Allocates", "Spills", "Host time", "With no plan"],
+        ["Workload", "Launches", "Must move", "Allocates", "Spills"]
+        + ["Host time", "With no plan"] * is_timed,
         [
             [
                 entry["workload"],
@@ -164,7 +220,7 @@ def _static(static: Json, workloads: list[Json]) -> Iterator[str]:
                 size(sizes[entry["workload"]]["floor_bytes"]),
                 size(entry["allocated_bytes"]),
                 sum(launch["spilled"] for launch in entry["launches"]),
-                *host_times(entry),
+                *host_times(entry) * is_timed,
             ]
             for entry in static["compiled"]
         ],
@@ -179,7 +235,9 @@ def _static(static: Json, workloads: list[Json]) -> Iterator[str]:
 
     yield "Bytes that each kernel asks for, counted in the interpreter:"
     rows = []
-    for traffic in (static["traffic"], *static.get("more_traffic", ())):
+    # Older files have "more_traffic", which holds only some of a small workload's launches.
+    small = static.get("small_traffic") or static.get("more_traffic") or ()
+    for traffic in (static["traffic"], *small):
         given = traffic.get("input_bytes") or sizes[traffic["workload"]]["input_bytes"]
         for launch in traffic["launches"]:
             totals = (size(sum(launch[access].values())) for access in ("read", "written"))

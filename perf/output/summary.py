@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tokensieve.perf.harness.suite import OURS
+
 Json = dict[str, Any]
 
 
@@ -18,3 +20,9 @@ def headlines(results: Json) -> dict[str, Json]:
 def median(workload: Json, contender: str, mode: str) -> float | None:
     time: float | None = workload["timings"].get(contender, {}).get(mode, {}).get("median_us")
     return time
+
+
+def ratio(workload: Json, contender: str, mode: str) -> float | None:
+    """Return a contender's median time divided by ours, if both were measured."""
+    time, ours = median(workload, contender, mode), median(workload, OURS, mode)
+    return time / ours if time and ours else None

@@ -71,7 +71,7 @@ def test_a_process_killed_while_writing_leaves_the_rest_whole(cache):
         assert [toy.look_up(size)["BLOCK"] for size in (32, 64)] == [64, 64]
     assert len(list(cache.iterdir())) == 2
     (cache / "notes.json").write_text("the user's")
-    assert (store.clear("other."), store.clear()) == (0, 1)
+    assert (store.clear("other.*"), store.clear()) == (0, 1)
     assert [path.name for path in cache.iterdir()] == ["notes.json"]
 
 

@@ -120,6 +120,6 @@ def test_times_that_may_not_compare_are_taken_again(cache, upset):
     if upset == "damage":
         next(cache.iterdir()).write_text("{")
     if upset == "clear":
-        store.clear("toy.")
+        store.clear("toy.*")
     (entry,) = toy.tune(toy.fresh(), cost=bowl, workload=upset * (upset == "another workload"))
     assert (entry.default_us, entry.tuned_us) == (15, 10)

@@ -15,7 +15,7 @@ from tests.helpers import bunny, randn
 from tokensieve import divprune
 from tokensieve.cli import main
 from tokensieve.perf.harness import profile, suite, timing
-from tokensieve.perf.output import report
+from tokensieve.perf.output import plot, report
 from tokensieve.perf.suites import vidcom2
 
 TOKENS = bunny(2, 6, 16).half().contiguous()
@@ -122,7 +122,8 @@ def test_a_bad_input_gets_its_cause(capsys, command, name, content, options, mes
         (["--input", "a.pt"], "--input needs exactly one algorithm"),
         (["vidcom2", "--shape", "1x2x3", "--input", "a.pt"], "do not go together"),
         (["vidcom2", "--set", "q=0.5"], "--set needs --input"),
-        (["vidcom2", "--shape", "1x2x3", "--plot", "a.png"], "--plot draws the sweep"),
+        (["vidcom2", "--shape", "1x2x3", "--static"], "--static times nothing"),
+        (["vidcom2", "--shape", "1x2x3", "--without", "me"], "--without takes original, "),
         (["cdpruner", "--shape", "1x4x8x5"], "cannot take that shape: keep must be from 0 to 4"),
         (["vidcom2", "--workload", "huge"], "vidcom2: 8×64×576 float32"),
         (["--json", "a", "--trace", "a"], "--json and --trace are the same file"),
@@ -212,6 +213,15 @@ def test_bench_times_only_what_is_asked_for():
     assert list(timed("ref2va", "--shape", "1x2x2", "--workload", "pix")) == [
         "pixels 1×32×32 uint8"
     ]
+
+
+def test_the_plot_joins_a_users_sizes_for_each_kind_of_workload():
+    shapes = "--shape", "1x1x4x9", "--shape", "1x1x2x9"
+    results = saved("bench", "unmask", *shapes, "--without", "rivals", "--plot", "a.svg")
+    assert [[each["name"] for each in panel] for panel in plot.panels(results).values()] == [
+        [f"1×1×{frames}×9 bfloat16, {kind}" for frames in (2, 4)] for kind in ("greedy", "sampled")
+    ]
+    assert "tokensieve, eager" in Path("a.svg").read_text("utf-8")
 
 
 @pytest.mark.parametrize("algorithm", suite.algorithms())

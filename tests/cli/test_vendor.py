@@ -77,7 +77,7 @@ def test_a_copy_has_what_the_algorithm_imports_and_no_more(folder, algorithm):
     copy = folder / "mine" / algorithm
     assert (copy / "LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
     assert (copy / "reference" / f"{algorithm}.py").exists()
-    assert {x.name for x in copy.glob("kernels/[a-z]*")} == {algorithm}
+    assert {x.name for x in copy.glob("kernels/[a-z]*")} - {"guard.py"} == {algorithm}
     assert not {"perf", "cli", "integrations", *ALGORITHMS} - {algorithm} & {
         x.stem for x in copy.iterdir()
     }

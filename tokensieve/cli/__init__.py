@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tokensieve
 from tokensieve._console import CommandError, one_line, say
-from tokensieve.cli import bench, check, gpu_report, prune, quality, tune, vendor
+from tokensieve.cli import bench, check, compare, gpu_report, prune, quality, tune, vendor
 
 # On a CPU, PyTorch raises a plain RuntimeError.
 _LACK_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory|bad_alloc")
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code.
 
     The code is 0 on success, 1 when a check fails, and 2 for bad input or a missing requirement.
-    `gpu-report` returns 3 if it has work left, and an interrupted command returns 130.
+    It is 3 if `gpu-report` has work left or a comparison is too noisy, and 130 after an interrupt.
     """
     arguments = _parser().parse_args(argv)
     try:
@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tokensieve", description=tokensieve.__doc__)
     parser.add_argument("--version", action="version", version=tokensieve.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (check, bench, tune, gpu_report, prune, quality, vendor):
+    for module in (check, bench, compare, tune, gpu_report, prune, quality, vendor):
         name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -2,6 +2,8 @@
 
 import argparse
 import importlib.util
+import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 
 from tokensieve._console import CommandError, say, write_file
 from tokensieve.kernels import _plans
-from tokensieve.perf.harness import results_file, suite
+from tokensieve.perf.harness import bench, results_file, suite
 from tokensieve.testing import processes
 
 _PACKAGES = {"PIL": "pillow", "pillow_heif": "pillow-heif", "skimage": "scikit-image"}
@@ -62,7 +64,10 @@ def positive(text: str) -> float:
 def add_algorithms(parser: argparse.ArgumentParser) -> None:
     known = ", ".join(suite.algorithms())
     parser.add_argument(
-        "algorithms", nargs="*", metavar="algorithm", help=f"{known} (default: all)"
+        "algorithms",
+        nargs="*",
+        metavar="algorithm",
+        help=f"{known}, or your own my_package.suites:SUITE (default: all of ours)",
     )
 
 
@@ -72,12 +77,28 @@ def add_suite_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--require-gpu", action="store_true", help="fail if there is no GPU")
 
 
-def chosen_algorithms(names: list[str]) -> list[str]:
-    known = suite.algorithms()
+def chosen_algorithms(names: list[str], may_interpret: bool = True) -> list[str]:
+    """Return the algorithms to run, after importing any suite that is in another package.
+
+    That imports Triton, so its mode is chosen first: it interprets if it may and there is no GPU.
+    """
     for name in names:
-        if name not in known:
-            raise CommandError(f"unknown algorithm {name!r}; choose from {', '.join(known)}")
-    return list(dict.fromkeys(names)) or known
+        if not suite.is_external(name):
+            require_ours(name)
+            continue
+        processes.set_interpreter(may_interpret and not torch.cuda.is_available())
+        if os.getcwd() not in sys.path:  # The package need not be installed.
+            sys.path.append(os.getcwd())
+        try:
+            suite.load(name)
+        except Exception as error:
+            raise CommandError(f"cannot load {name}: {bench.one_line(error)}") from error
+    return list(dict.fromkeys(names)) or suite.algorithms()
+
+
+def require_ours(name: str) -> None:
+    if name not in (known := suite.algorithms()):
+        raise CommandError(f"unknown algorithm {name!r}; choose from {', '.join(known)}")
 
 
 def require_distinct(arguments: argparse.Namespace, *options: str) -> None:

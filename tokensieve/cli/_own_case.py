@@ -85,8 +85,9 @@ def workloads(
                 else shaped(arguments, algorithm)
             )
             for workload in new:
-                blank = static.blank(workload.make(torch.device("meta")), "meta")
-                definition.op(*blank, backend="triton")
+                if not suite.is_external(algorithm):  # Only a registered op takes meta tensors.
+                    blank = static.blank(workload.make(torch.device("meta")), "meta")
+                    definition.op(*blank, backend="triton")
                 if not workload.input_bytes:
                     raise ValueError("it is empty")
             found += _with_a_verdict(new, definition, device) if path else new
@@ -107,8 +108,13 @@ def shaped(arguments: argparse.Namespace, algorithm: str) -> list[Workload]:
             size.strip().isdecimal() and int(size) > 0 for size in sizes
         ):
             raise CommandError(f"--shape for {algorithm} is {definition.dimensions}, got {text!r}")
-        found += definition.shaped(tuple(map(int, sizes)), DTYPES[arguments.dtype or "bfloat16"])
+        dtype = DTYPES[arguments.dtype or "bfloat16"]
+        found += _numbered(definition.shaped(tuple(map(int, sizes)), dtype))
     return found
+
+
+def _numbered(found: Sequence[Workload]) -> list[Workload]:
+    return [replace(workload, curve=place) for place, workload in enumerate(found, start=1)]
 
 
 def _given(
@@ -131,7 +137,7 @@ def _given(
     named = _named(_torch.map_tensors(placed, _read(path)), definition.given, settings)
     # A file's name may hold bytes that are not text.
     label = ", ".join([str(path), *(arguments.set or ())]).encode(errors="replace").decode()
-    return [replace(each, name=f"{label}: {each.name}") for each in definition.given(**named)]
+    return _numbered([replace(x, name=f"{label}: {x.name}") for x in definition.given(**named)])
 
 
 def _with_a_verdict(

@@ -9,21 +9,19 @@ from typing import Any
 import torch
 
 from tokensieve._console import CommandError, say, show, write_file
-from tokensieve.cli import _common, _own_case
-from tokensieve.perf.harness import bench, compare, profile, results_file, suite
+from tokensieve.cli import _common, _own_case, compare
+from tokensieve.perf.harness import bench, profile, results_file, suite
 from tokensieve.perf.harness.meter import Meter
-from tokensieve.perf.harness.parity import ParityError
 from tokensieve.perf.harness.suite import COMPILED, ORIGINAL, REFERENCE, Workload
 from tokensieve.perf.output import report
+from tokensieve.testing import KernelFault
 
 Json = dict[str, Any]
+Chosen = dict[str, Sequence[Workload] | None]
+"""The workloads to time, by algorithm. None stands for all of a suite's."""
 
-RIVALS = {
-    "original": [ORIGINAL],
-    "reference": [REFERENCE],
-    "compile": [COMPILED],
-    "rivals": [ORIGINAL, REFERENCE, COMPILED],
-}
+RIVALS = {"original": [ORIGINAL], "reference": [REFERENCE], "compile": [COMPILED]}
+_ONLY_FOR_TIMING = "shape input workload without profile trace plot require_gpu"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time only the workloads with this in their name; may be repeated",
     )
     parser.add_argument(
-        "--without", action="append", choices=RIVALS, help="leave a rival out; may be repeated"
+        "--without",
+        action="append",
+        metavar="RIVAL",
+        help=f"leave out {', '.join(RIVALS)}, a rival by its name, or all rivals; may be repeated",
+    )
+    parser.add_argument(
+        "--static", action="store_true", help="time nothing; give registers, spills and bytes"
     )
     parser.add_argument(
         "--profile", action="store_true", help="also give each kernel's time, and the host's"
@@ -45,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--trace", type=Path, metavar="FILE", help="--profile, and write a trace for Perfetto"
     )
     parser.add_argument(
-        "--compare", type=Path, metavar="OLD", help="fail if slower than in this --json file"
+        "--compare", type=Path, metavar="OLD", help="fail on a regression from this --json file"
     )
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="plot time against size, as PNG, SVG or PDF"
@@ -53,46 +57,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    algorithms = _common.chosen_algorithms(arguments.algorithms)
+    algorithms = _common.chosen_algorithms(arguments.algorithms, may_interpret=False)
     own_case = _own_case.is_asked_for(arguments, algorithms)
-    _require_files(arguments, own_case)
-    trace: list[Json] | None = [] if arguments.profile or arguments.trace else None
-    device = _common.best_device(arguments.require_gpu)
-    if device.type == "cuda":
-        _common.prepare_triton(device)
-    elif trace is not None:
-        _common.require_triton()
-    results = results_file.new("bench", device)
-    old = arguments.compare and _baseline(arguments.compare, results, algorithms)
-    chosen: dict[str, Sequence[Workload] | None] = {
-        name: _own_case.workloads(arguments, name, device) if own_case else None
-        for name in algorithms
-    }
-    if arguments.workload:
-        chosen = _picked(chosen, arguments.workload, device)
-    if device.type != "cuda":
-        say("No GPU found: timing the CPU path. The kernels' speed is not measured.")
-    _common.report_plans(results)
-
-    meter, without = Meter(device), [x for name in arguments.without or () for x in RIVALS[name]]
+    _require_files(arguments)
+    device = _device(arguments)
+    results, trace = results_file.new("bench", device), list[Json]()
+    old = arguments.compare and _baseline(arguments, results, algorithms)
     try:
-        results["algorithms"] = {
-            name: bench.run(name, meter, say, workloads, without, trace)
-            for name, workloads in chosen.items()
-        }
-    except ParityError as error:
+        if arguments.static:
+            results["algorithms"] = bench.without_times(algorithms, say)
+        else:
+            chosen = _workloads(arguments, algorithms, own_case, device)
+            if device.type != "cuda":
+                say("No GPU found: timing the CPU path. The kernels' speed is not measured.")
+            _common.report_plans(results)
+            results["algorithms"] = _time(arguments, chosen, Meter(device), trace)
+    except (AssertionError, KernelFault) as error:
         say(f"tokensieve: a wrong result is not timed: {error}")
         return 1
     try:
-        _write_files(arguments, results, trace or [])
+        _write_files(arguments, results, trace)
     finally:
-        show(report.render(results))
-    return _compare(arguments.compare, old, results) if old else 0
+        show(report.render(results) + "\n" * bool(old))
+    return compare.judge(arguments.compare, old, results) if old else 0
 
 
-def _picked(
-    chosen: dict[str, Sequence[Workload] | None], texts: list[str], device: torch.device
-) -> dict[str, Sequence[Workload] | None]:
+def _device(arguments: argparse.Namespace) -> torch.device:
+    """Return the device to time on, and make sure that the work has Triton if it needs it."""
+    if arguments.static:
+        if given := [name for name in _ONLY_FOR_TIMING.split() if getattr(arguments, name)]:
+            raise CommandError(
+                f"--static times nothing, so it takes no --{given[0].replace('_', '-')}"
+            )
+        _common.require_triton()
+        return torch.device("cpu")
+    device = _common.best_device(arguments.require_gpu)
+    if device.type == "cuda":
+        _common.prepare_triton(device)
+    elif arguments.profile or arguments.trace:
+        _common.require_triton()
+    return device
+
+
+def _workloads(
+    arguments: argparse.Namespace, algorithms: list[str], own_case: bool, device: torch.device
+) -> Chosen:
+    chosen: Chosen = {
+        name: _own_case.workloads(arguments, name, device) if own_case else None
+        for name in algorithms
+    }
+    return _picked(chosen, arguments.workload, device) if arguments.workload else chosen
+
+
+def _time(arguments: argparse.Namespace, chosen: Chosen, meter: Meter, trace: list[Json]) -> Json:
+    named = (name for algorithm in chosen for name in suite.load(algorithm).rivals)
+    choices = {**{name: [name] for name in named}, **RIVALS}
+    choices["rivals"] = [name for names in choices.values() for name in names]
+    if unknown := [name for name in arguments.without or () if name not in choices]:
+        raise CommandError(f"--without takes {', '.join(choices)}, got {unknown[0]!r}")
+    without = [name for choice in arguments.without or () for name in choices[choice]]
+    events = trace if arguments.profile or arguments.trace else None
+    return {
+        name: bench.run(name, meter, say, each, without, events) for name, each in chosen.items()
+    }
+
+
+def _picked(chosen: Chosen, texts: list[str], device: torch.device) -> Chosen:
     """Return the workloads that `--workload` names. A part of a name picks all that contain it."""
 
     def typed(name: str) -> str:
@@ -117,14 +147,12 @@ def _picked(
     return dict(picked)
 
 
-def _require_files(arguments: argparse.Namespace, own_case: bool) -> None:
+def _require_files(arguments: argparse.Namespace) -> None:
     for read in ("input", "compare"):
         _common.require_distinct(arguments, read, "plot", "trace")
     _common.require_distinct(arguments, "input", "json", "plot", "trace")
     _common.require_writable(arguments.json)
     _common.require_writable(arguments.trace)
-    if arguments.plot and own_case:
-        raise CommandError("--plot draws the sweep, which --shape and --input leave out")
     _common.require_plottable(arguments.plot)
 
 
@@ -137,29 +165,13 @@ def _write_files(arguments: argparse.Namespace, results: Json, trace: list[Json]
         write_file(arguments.plot, plot.render(results, arguments.plot.suffix[1:].lower()))
 
 
-def _compare(path: Path, old: Json, results: Json) -> int:
-    changes, parts = list(compare.changes(old, results)), [f"\n## Against {path}"]
-    if changes:
-        parts.append(report.changes(changes))
-    if unmatched := list(compare.unmatched(old, results)):
-        parts.append(report.table(["Algorithm", "Not compared", "Timed only"], unmatched))
-    show("\n\n".join(parts))
-    if not changes:
-        raise CommandError(f"cannot compare with {path}: it shares no workload")
-    return int(any(change.regressed for change in changes))
-
-
-def _baseline(path: Path, results: Json, algorithms: list[str]) -> Json:
+def _baseline(arguments: argparse.Namespace, results: Json, algorithms: list[str]) -> Json:
     """Read and check the file of `--compare`, before the work and before `--json` replaces it."""
-    try:
-        with results_file.opened(path, results["format"]) as old:
-            before, timed = compare.machine(old["environment"]), compare.timings(old)
-        if before != (now := compare.machine(results["environment"])):
-            raise ValueError(f"it was measured on {before}, and this machine has {now}")
-        if not any(algorithm in algorithms for algorithm, _ in timed):
-            raise ValueError(f"it has no times for {', '.join(algorithms)}")
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise CommandError(f"cannot compare with {path}: {error}") from error
+    old = compare.read(path := arguments.compare)
+    if not arguments.static:
+        compare.require_same_machine(path, old, results, "this machine has")
+    if not set(algorithms) & set(old["algorithms"]):
+        raise CommandError(
+            f"cannot compare with {path}: it has no times for {', '.join(algorithms)}"
+        )
     return old

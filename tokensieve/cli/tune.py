@@ -1,14 +1,16 @@
 """Time each kernel's candidate configs on this GPU, and cache the best."""
 
 import argparse
+import glob
 import math
 import tempfile
 import time
+from fnmatch import fnmatchcase
 
 from tokensieve._console import CommandError, say, show
 from tokensieve.autotune import store
 from tokensieve.cli import _common, _own_case
-from tokensieve.perf.harness import bench, suite, tune
+from tokensieve.perf.harness import bench, candidates, suite, tune
 from tokensieve.perf.harness.meter import Meter
 from tokensieve.perf.harness.suite import Workload
 from tokensieve.perf.output import report
@@ -28,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     algorithms = _common.chosen_algorithms(arguments.algorithms)
     if arguments.clear:
-        return _clear(arguments.algorithms)
+        return _clear(_kernels(arguments.algorithms))
     if arguments.show:
-        return _show(algorithms)
+        return _show(_kernels(arguments.algorithms))
 
     jobs = _jobs(arguments, algorithms)
     meter = _meter()
@@ -79,13 +81,28 @@ def _jobs(arguments: argparse.Namespace, algorithms: list[str]) -> list[tuple[st
     return [(name, each) for name in algorithms for each in tune.workloads(suite.load(name))]
 
 
-def _show(algorithms: list[str]) -> int:
+def _kernels(algorithms: list[str]) -> list[str]:
+    """Return patterns for the names of these algorithms' kernels, or one for all kernels."""
+    return [x for name in algorithms for x in _kernels_of(name)] if algorithms else ["*"]
+
+
+def _kernels_of(algorithm: str) -> set[str]:
+    """Another package names its kernels as it likes, so they are found by tracing its op."""
+    if not suite.is_external(algorithm):
+        return {f"{algorithm}.*"}
+    definition = suite.load(algorithm)
+    workloads = [*definition.workloads, *definition.small()]
+    sites = (site for workload in workloads for site in candidates.sites(definition, workload))
+    return {glob.escape(site.tunable.name) for site in sites}
+
+
+def _show(kernels: list[str]) -> int:
     _common.require_triton()
     gpu = tune.gpu_of(_common.best_device())
     rows = [
         [*tune.describe(entry), tune.state(entry, gpu)]
         for entry in store.cached()
-        if entry.place.kernel.partition(".")[0] in algorithms
+        if any(fnmatchcase(entry.place.kernel, pattern) for pattern in kernels)
     ]
     ignored = ", which TOKENSIEVE_IGNORE_CACHE turns off" if store.is_ignored() else ""
     show(f"{len(rows)} entries in {store.folder()}{ignored}")
@@ -94,11 +111,9 @@ def _show(algorithms: list[str]) -> int:
     return 0
 
 
-def _clear(algorithms: list[str]) -> int:
+def _clear(kernels: list[str]) -> int:
     try:
-        removed = (
-            sum(store.clear(f"{name}.") for name in algorithms) if algorithms else store.clear()
-        )
+        removed = sum(map(store.clear, kernels))
     except OSError as error:
         raise CommandError(f"cannot clear {store.folder()}: {error.strerror}") from error
     show(f"Removed {removed} entries from {store.folder()}")

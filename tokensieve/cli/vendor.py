@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    (algorithm,) = _common.chosen_algorithms([arguments.algorithm])
+    _common.require_ours(algorithm := arguments.algorithm)
     folder: Path = arguments.folder
     name = folder.resolve().name
     if not arguments.hub and (not name.isidentifier() or keyword.iskeyword(name)):

@@ -134,12 +134,15 @@ def compiling(target: str | Target, note: Callable[[Launch], None]) -> Iterator[
 
 
 @contextmanager
-def recording(target: str | Target) -> Iterator[Recording]:
-    """Record the launches of a block, and what our launchers ask of PyTorch between them."""
+def recording(target: str | Target, even_sums: bool = True) -> Iterator[Recording]:
+    """Record the launches of a block, and what the launchers ask of PyTorch between them.
+
+    With `even_sums`, a sum whose last bit may differ between threads is a fault.
+    """
     record = Recording()
 
     def note(launch: Launch) -> None:
-        if _uneven_sums(launch.assembly):
+        if even_sums and _uneven_sums(launch.assembly):
             raise KernelFault(f"{launch.kernel}: a product goes straight into a sum across threads")
         record.launches.append(launch)
 
