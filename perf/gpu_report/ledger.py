@@ -1,14 +1,15 @@
 """Keep a report's folder: record which units are done, and write the result files from them."""
 
 import hashlib
+import importlib
 import json
 import re
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import tokensieve
 from tokensieve import _files
 from tokensieve.autotune import store
 from tokensieve.perf.gpu_report import units
@@ -26,13 +27,17 @@ PUBLISH_SECONDS = 30
 class Ledger:
     """The record of one report.
 
-    A run resumes it only with the same GPU, versions and code. Any other run gets another folder.
+    A run resumes it only with the same GPU model, versions and code, but on any machine. Any other
+    run gets another folder under `root`. `root` may also be the report's folder itself.
     """
 
-    def __init__(self, root: Path, environment: Json, rehearsal: bool) -> None:
+    def __init__(
+        self, root: Path, environment: Json, rehearsal: bool, algorithms: Sequence[str] = ()
+    ) -> None:
         self._environment, self.rehearsal = environment, rehearsal
         name = "rehearsal" if rehearsal else slug(environment["gpu"])
-        self.folder = root / f"{name}-{_fingerprint(environment)}"
+        self._name = f"{name}-{_fingerprint(environment, algorithms)}"
+        self.folder = root if (root / "units.json").exists() else root / self._name
         self.cache = root / f"{name}-cache"
         """The autotune cache is kept across edits, as each entry records its kernel's source."""
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -41,11 +46,30 @@ class Ledger:
         self.done: dict[Unit, Json] = {}
         self.cut_short: dict[Unit, float] = {}
         """For each unit that the deadline interrupted, the seconds that it had run."""
-        if (path := self.folder / "units.json").exists():
-            with results_file.opened(path, self._envelope("units")["format"]) as saved:
-                self.done = done_in(saved)
-                self.cut_short = {Unit(*u): float(s) for u, s in saved.get("cut_short", ())}
-                self._write_reports()  # They are out of date if the last run was killed.
+        if (self.folder / "units.json").exists():
+            self._resume()
+
+    def _resume(self) -> None:
+        path, form = self.folder / "units.json", self._envelope("units")["format"]
+        if (name := results_file.load(path, form).get("report")) != self._name:
+            raise ValueError(
+                "it is a report on another GPU model, or on other code or versions "
+                f"({name or 'an earlier release'}, and this is {self._name})"
+            )
+        if (table := self.folder / "table.json").exists():  # A copy comes without the cache.
+            with results_file.opened(table, self._envelope("autotune")["format"]) as saved:
+                known = {entry.place for entry in store.cached(self.cache)}
+                for entry in store.decode(saved):
+                    if entry.place not in known:
+                        store.save(entry, self.cache)
+        with results_file.opened(path, form) as saved:
+            # This may be another machine, whose compilers' caches are empty.
+            done = done_in(saved).items()
+            self.done = {
+                u: result for u, result in done if u.stage not in AHEAD or "error" in result
+            }
+            self.cut_short = {Unit(*u): float(s) for u, s in saved.get("cut_short", ())}
+            self._write_reports()  # They are out of date if the last run was killed.
 
     def record(self, unit: Unit, result: Json) -> None:
         with self._lock:
@@ -53,9 +77,10 @@ class Ledger:
             self.cut_short.pop(unit, None)
             if unit.stage == "tune":  # It may have changed any of its algorithm's configs.
                 self.done = {u: r for u, r in self.done.items() if u[:2] != ("retime", unit[1])}
+                self._write_table()  # A copy of the folder must have the configs of its units.
             if time.monotonic() > self._published + PUBLISH_SECONDS:
                 self.publish()
-            elif unit.stage not in AHEAD:  # Those cost little to repeat, as their caches are warm.
+            elif unit.stage not in AHEAD:  # A later run repeats those anyway.
                 self._write_units()
 
     def record_cut(self, unit: Unit, seconds: float) -> None:
@@ -82,7 +107,7 @@ class Ledger:
 
     def _write_units(self) -> None:
         rows = [{"unit": unit, "result": result} for unit, result in self.done.items()]
-        content = {"units": rows, "cut_short": list(self.cut_short.items())}
+        content = {"report": self._name, "units": rows, "cut_short": list(self.cut_short.items())}
         self._write("units.json", {**self._envelope("units"), **content})
 
     def _write_reports(self) -> None:
@@ -92,18 +117,26 @@ class Ledger:
             rows = [(str(unit), error.partition("\n")[0]) for unit, error in failures.items()]
             parts += ["## Failures", report.table(["Unit", "Error"], rows)]
         if outcomes := self._outcomes():
-            self._write("check.json", {**self._envelope("check"), **check.summary(outcomes)})
+            passed = not any(unit.stage in CHECKS for unit in failures)  # A skip is among them.
+            summary = check.summary(outcomes) | {"passed": passed}
+            self._write("check.json", {**self._envelope("check"), **summary})
             _files.write(self.folder / "check.xml", junit.render(outcomes, self._environment))
             parts += ["## Checks", report.outcomes(outcomes)]
-        if entries := list(filter(tune.is_current, store.cached(self.cache))):
-            table = store.encode(entries, **self._envelope("autotune"))
-            _files.write(self.folder / "table.json", table)
+        if entries := self._write_table():
             parts += ["## Tuning", report.table(tune.HEADERS, list(map(tune.describe, entries)))]
-        if algorithms := {a: timed for a in suite.algorithms() if (timed := self._benchmark(a))}:
+        names = sorted({unit.algorithm for unit in self.done})
+        if algorithms := {name: timed for name in names if (timed := self._benchmark(name))}:
             results = {**self._envelope("bench"), "algorithms": algorithms}
             self._write("bench.json", results)
             parts.append(report.render(results))
         _files.write(self.folder / "report.md", ("\n\n".join(parts) + "\n").encode())
+
+    def _write_table(self) -> list[store.Entry]:
+        """Write and return the tuned configs that belong to the code as it is."""
+        if entries := list(filter(tune.is_current, store.cached(self.cache))):
+            table = store.encode(entries, **self._envelope("autotune"))
+            _files.write(self.folder / "table.json", table)
+        return entries
 
     def _outcomes(self) -> list[check.Outcome]:
         outcomes = [
@@ -127,7 +160,10 @@ class Ledger:
         bandwidth = max(heading["copy_bandwidth"] for heading in headings.values())
         workloads = units.load(algorithm, self.rehearsal).with_sweep()
         entries = [self._entry(algorithm, workload, bandwidth) for workload in workloads]
-        return {**own[0], "copy_bandwidth": bandwidth, "workloads": entries}
+        result = {**own[0], "copy_bandwidth": bandwidth, "workloads": entries}
+        requests = [x for unit, x in self.done.items() if unit[:2] == ("requests", algorithm)]
+        timed = [each["request"] for each in requests if "request" in each]
+        return result | {"requests": timed} if timed else result
 
     def _entry(self, algorithm: str, workload: Workload, bandwidth: float) -> Json:
         """Merge a workload's times from all stages, with a later stage replacing an earlier one.
@@ -141,8 +177,7 @@ class Ledger:
             if "error" in result and OURS in names:
                 errors = {"error": result["error"]}
             elif "error" in result:
-                timed = bench.contender_names(units.load(algorithm, self.rehearsal), workload, True)
-                lost = [name for name in timed if name in names]
+                lost = units.contenders(stage, units.load(algorithm, self.rehearsal), workload)
                 timings |= {name: {"error": result["error"].partition("\n")[0]} for name in lost}
             for name, modes in result.get("timings", {}).items():
                 timings[name] = timings.get(name, {}) | modes
@@ -171,13 +206,14 @@ def slug(gpu: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", gpu.lower()).strip("-")
 
 
-def _fingerprint(environment: Json) -> str:
+def _fingerprint(environment: Json, algorithms: Sequence[str]) -> str:
+    """Hash the versions, our source, and the source of each package whose suite is reported on."""
     digest = hashlib.sha256(json.dumps([environment[key] for key in ("torch", "triton")]).encode())
-    package = Path(tokensieve.__file__).parent
-    for folder in (
-        package,
-        *(package / name for name in ("autotune", "kernels", "perf", "reference")),
-    ):
-        for path in sorted(folder.rglob("*.py")):
-            digest.update(path.read_bytes())
+    ours = [f"tokensieve{part}" for part in ("", ".autotune", ".kernels", ".perf", ".reference")]
+    theirs = {re.split("[.:]", name)[0] for name in algorithms if suite.is_external(name)}
+    for package in map(importlib.import_module, [*ours, *sorted(theirs)]):
+        folders = map(Path, getattr(package, "__path__", ()))
+        files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+        for file in files or [Path(str(package.__file__))]:
+            digest.update(file.read_bytes())
     return digest.hexdigest()[:8]

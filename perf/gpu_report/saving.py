@@ -8,16 +8,19 @@ from tokensieve.autotune import store
 from tokensieve.perf.gpu_report import ledger, units
 from tokensieve.perf.gpu_report.units import CHECKS, Json, Unit
 from tokensieve.perf.harness import results_file, suite
-from tokensieve.perf.output import report
+from tokensieve.perf.output import report, summary
 
 BENCH = "tokensieve.bench"
 
 
-def save(folder: Path, results: Path, tables: Path, tell: Callable[[str], None]) -> list[Path]:
+def save(
+    folder: Path, results: Path, tables: Path, tell: Callable[[str], None], drop_ratios: bool
+) -> list[Path]:
     """Save the algorithms whose checks have all passed, and return the files that were written.
 
     Every other algorithm keeps its earlier results, and `tell` receives the reason why it was left
-    out. This needs no GPU.
+    out. So does one whose new times lack a published ratio, unless `drop_ratios` is set. This needs
+    no GPU.
     """
     with results_file.opened(folder / "units.json", "tokensieve.units") as saved:
         name, done = f"{ledger.slug(saved['environment']['gpu'])}.json", ledger.done_in(saved)
@@ -28,7 +31,7 @@ def save(folder: Path, results: Path, tables: Path, tell: Callable[[str], None])
         raise ValueError(f"no algorithm has passed all of its checks: {reasons}")
 
     contents = {  # Both are read before either is written.
-        results / name: _times(folder / "bench.json", results / name, passed),
+        results / name: _times(folder / "bench.json", results / name, passed, tell, drop_ratios),
         tables / name: _table(folder / "table.json", tables / name, passed),
     }
     for algorithm in sorted(objections.keys() - passed):
@@ -44,27 +47,49 @@ def _objection(algorithm: str, done: dict[Unit, Json]) -> str | None:
     if algorithm not in suite.algorithms():
         return f"{algorithm!r} has no suite here"
     for unit in units.plan([algorithm], rehearsal=False, stages=CHECKS):
-        if "outcome" not in done.get(unit, {}):
-            return f"{unit} has not passed"
+        status = done.get(unit, {}).get("outcome", {}).get("status")
+        if status != "pass":
+            return f"{unit} {'was skipped' if status == 'skip' else 'has not passed'}"
     wrong = (u for u, result in done.items() if u.algorithm == algorithm and result.get("wrong"))
     return next((f"{unit} gave a wrong result" for unit in wrong), None)
 
 
-def _times(source: Path, target: Path, passed: set[str]) -> bytes | None:
+def _times(
+    source: Path, target: Path, passed: set[str], tell: Callable[[str], None], drop_ratios: bool
+) -> bytes | None:
     if not source.exists():
         return None
     with results_file.opened(source, BENCH) as new:
         report.render(new)  # This raises if the file is damaged.
-        algorithms = {name: each for name, each in new["algorithms"].items() if name in passed}
-    if not algorithms:
-        return None
+        fresh = {name: each for name, each in new["algorithms"].items() if name in passed}
+    kept = {}
     if target.exists():
         with results_file.opened(target, BENCH) as old:
             for name, result in old["algorithms"].items():
-                environment = results_file.environment_of(old, name)
-                kept = {**result, "environment": environment}
-                algorithms.setdefault(name, kept)
-    return results_file.encode({**new, "algorithms": dict(sorted(algorithms.items()))})
+                kept[name] = {**result, "environment": results_file.environment_of(old, name)}
+                lost = sorted(_ratios(result) - _ratios(fresh.get(name, result)))
+                listed = "".join(f"\n  {ratio}" for ratio in lost)
+                if lost and drop_ratios:
+                    tell(f"{name} loses these published ratios:{listed}")
+                elif lost:
+                    del fresh[name]
+                    tell(
+                        f"{name} keeps its earlier times, as the report lacks these published "
+                        f"ratios. Resume the report, or pass --drop-ratios.{listed}"
+                    )
+    algorithms = dict(sorted((kept | fresh).items()))
+    return results_file.encode({**new, "algorithms": algorithms}) if fresh else None
+
+
+def _ratios(result: Json) -> set[str]:
+    """Name each ratio between a rival's time and ours that an algorithm's results give."""
+    return {
+        f"{each['name']}: {rival}, {mode}"
+        for each in [*result["workloads"], *result.get("requests", ())]
+        for rival in each["timings"].keys() - {suite.OURS, suite.FLOOR}
+        for mode in ("eager", "graph")
+        if suite.OURS in each["timings"] and summary.median(each, rival, mode)
+    }
 
 
 def _table(source: Path, target: Path, passed: set[str]) -> bytes | None:

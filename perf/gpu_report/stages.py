@@ -43,21 +43,30 @@ class Runner:
     def run(self, planned: Sequence[Unit], again: Collection[Unit] = ()) -> list[Unit]:
         """Run the unfinished units and those in `again`, and return any that did not fit."""
         left = []
-        for offline, part in groupby(planned, lambda unit: unit.stage in units.OFFLINE):
+        for kind, part in groupby(planned, _kind_of_process):
             # A process takes seconds to start, so the first one serves stage after stage.
-            interpreter = self.ledger.rehearsal and not offline
+            interpreter = self.ledger.rehearsal and kind != "offline"
             workers = [new_worker(interpreter) for _ in range(MOST_WORKERS)]
             try:
                 for stage, group in groupby(part, lambda unit: unit.stage):
-                    if todo := [u for u in group if u not in self.ledger.done or u in again]:
+                    if todo := [unit for unit in group if self._is_due(unit, planned, again)]:
                         count = min(_workers(stage, self.machine), len(todo))
                         left += self._run_stage(todo, workers[:count])
             finally:
                 workers[0].stop()
         return left
 
+    def _is_due(self, unit: Unit, planned: Collection[Unit], again: Collection[Unit]) -> bool:
+        """Once the first user of its code is done, a unit compiles only for others in this run."""
+        done = self.ledger.done
+        users = [Unit(x, unit.algorithm, unit.name) for x in units.AHEAD.get(unit.stage, ())]
+        if users and users[0] in done:
+            return any(x in planned and self._is_due(x, planned, again) for x in users)
+        return unit not in done or unit in again
+
     def _run_stage(self, todo: list[Unit], workers: list[Worker]) -> list[Unit]:
-        waiting, finished = deque(todo), set[Unit]()
+        """A unit that runs out of memory beside other workers gets the GPU alone afterwards."""
+        waiting, finished, crowded = deque(todo), set[Unit](), list[Unit]()
 
         def drain(worker: Worker) -> None:
             while time.monotonic() < self.deadline:
@@ -69,6 +78,9 @@ class Runner:
                 if result and result.get("paused"):
                     waiting.append(unit)
                     self.progress(f"{unit}: goes on after the others")
+                elif result and len(workers) > 1 and "OutOfMemoryError" in result.get("error", ""):
+                    crowded.append(unit)
+                    self.progress(f"{unit}: needs more memory, and runs alone after the others")
                 elif result:
                     self.ledger.record(unit, result)
                     finished.add(unit)
@@ -86,7 +98,8 @@ class Runner:
                 for worker in workers[1:]:
                     worker.stop()
                 self.ledger.publish()
-        return [unit for unit in todo if unit not in finished]
+        left = [unit for unit in todo if unit not in finished and unit not in crowded]
+        return left + (self._run_stage(crowded, workers[:1]) if crowded else [])
 
     def _attempt(self, unit: Unit, worker: Worker) -> Json | None:
         """Run one unit and return its result, or None if it does not fit in the time that is left.
@@ -112,10 +125,15 @@ class Runner:
         return result
 
 
+def _kind_of_process(unit: Unit) -> str:
+    """A process that has built a model ends with its stage, which frees the model's memory."""
+    return "offline" if unit.stage in units.OFFLINE else "model" if unit.stage == "requests" else ""
+
+
 def _workers(stage: str, machine: Machine) -> int:
     cores = len(os.sched_getaffinity(0))
     if stage in units.OFFLINE:
         return cores
-    if stage in ("parity", "inductor"):  # Most of their time is compiles.
+    if stage in (*units.CHECKS, "inductor"):  # Most of their time is compiles.
         return max(min(cores, machine.memory_bytes // BYTES_PER_WORKER), 1)
     return 1

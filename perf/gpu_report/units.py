@@ -6,11 +6,12 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from tokensieve.autotune import tuner
+from tokensieve.perf.gpu_report import whole_requests
 from tokensieve.perf.harness import bench, candidates, check, results_file, suite, tune
 from tokensieve.perf.harness.meter import Meter, Rehearsal
 from tokensieve.perf.harness.parity import ParityError
@@ -23,21 +24,37 @@ TIMED = {
     "retime": (OURS,),
     "rivals": (REFERENCE, COMPILED),
 }
-"""The stages that time workloads, and the contenders that each of them times."""
+"""The stages that time workloads, and their contenders. A suite's own rivals join the original."""
 CHECKS = ("parity", "graphs")
 OFFLINE = ("compile", "candidates")
 """These stages compile kernels without using the GPU."""
-AHEAD = (*OFFLINE, "inductor")
-"""These stages only fill a compiler's cache for a later stage."""
+AHEAD = {
+    "compile": ("ours", "originals", "tune", "retime"),
+    "candidates": ("tune",),
+    "inductor": ("rivals",),
+}
+"""These stages only fill a compiler's cache, each for the later stages that it maps to."""
 
-# The most important stages come first. True marks a pass over the sweep's extra sizes.
-_ORDER = (
-    *(("compile", False), ("compile", True), ("parity", False), ("graphs", False)),
-    *(("ours", False), ("ours", True), ("originals", False)),
-    *(("candidates", False), ("tune", False), ("retime", False), ("retime", True)),
-    *(("inductor", False), ("rivals", False)),
-    *(("originals", True), ("inductor", True), ("rivals", True)),
-)
+Part = Literal["headline", "production", "sweep", None]
+"""Which workloads a pass takes: the headline, the other production ones, or the sweep's."""
+
+_IN_FULL = ("compile", "ours", "originals", "inductor", "rivals")
+_ORDER: list[tuple[str, Part]] = [
+    ("compile", "headline"),
+    ("graphs", None),
+    ("ours", "headline"),
+    ("originals", "headline"),
+    ("parity", None),
+    ("requests", None),
+    ("inductor", "headline"),
+    ("rivals", "headline"),
+    *((stage, "production") for stage in _IN_FULL),
+    ("candidates", None),
+    ("tune", None),
+    ("retime", "headline"),
+    ("retime", "production"),
+    *((stage, "sweep") for stage in _IN_FULL),
+]
 STAGES = (*dict.fromkeys(stage for stage, _ in _ORDER), "bench", "sweep")
 """The names that `--stage` accepts.
 
@@ -79,18 +96,23 @@ def plan(
     a short run covers all of them.
     """
     planned: list[Unit] = []
-    for stage, sweep in _ORDER:
-        timing = stage in (*TIMED, "inductor") and ("sweep" if sweep else "bench") in stages
-        if stage in stages or timing or (stage in OFFLINE and "compile" in stages):
-            lists = [_units_of(stage, sweep, algorithm, rehearsal) for algorithm in algorithms]
+    for stage, part in _ORDER:
+        alias = "sweep" if part == "sweep" else "bench"
+        timing = stage in (*TIMED, "inductor") and alias in stages
+        if not (stage in stages or timing or (stage in OFFLINE and "compile" in stages)):
+            continue
+        if stage != "requests":
+            lists = [_units_of(stage, part, algorithm, rehearsal) for algorithm in algorithms]
             planned += (unit for turn in zip_longest(*lists) for unit in turn if unit)
+        elif whole_requests.is_possible():
+            planned += (Unit(stage, *request) for request in whole_requests.listed(algorithms))
     return planned
 
 
-def _units_of(stage: str, sweep: bool, algorithm: str, rehearsal: bool) -> list[Unit]:
+def _units_of(stage: str, part: Part, algorithm: str, rehearsal: bool) -> list[Unit]:
     definition = load(algorithm, rehearsal)
     if stage in CHECKS:
-        cases = [case for case in definition.cases if case.streams == (stage == "graphs")]
+        cases = [case for case in definition.checks() if case.streams == (stage == "graphs")]
         if rehearsal:
             cases = [case for case in cases if not case.slow][:1]
         return [Unit(stage, algorithm, case.name) for case in cases]
@@ -100,14 +122,24 @@ def _units_of(stage: str, sweep: bool, algorithm: str, rehearsal: bool) -> list[
             Unit(stage, algorithm, w.name, s) for w in tune.workloads(definition) for s in shares
         ]
 
-    needed = {"inductor": COMPILED, "rivals": REFERENCE}.get(stage, OURS)
+    def has_work(workload: Workload) -> bool:
+        if stage == "inductor":
+            return COMPILED in contenders("rivals", definition, workload)
+        return stage == "compile" or bool(contenders(stage, definition, workload))
+
     return [
         Unit(stage, algorithm, workload.name)
         for workload in sorted(definition.with_sweep(), key=lambda each: -len(each.goals))
-        if sweep == (workload.scale not in (0, 1))
-        and needed in bench.contender_names(definition, workload, on_gpu=True)
-        and not (rehearsal and sweep and stage == "compile")
+        if part == {1.0: "headline", 0.0: "production"}.get(workload.scale, "sweep")
+        and has_work(workload)
+        and not (rehearsal and part == "sweep" and stage == "compile")
     ]
+
+
+def contenders(stage: str, definition: Suite, workload: Workload) -> list[str]:
+    """Return what one of the `TIMED` stages times on a workload."""
+    wanted = definition.rival_names() if stage == "originals" else TIMED[stage]
+    return [x for x in bench.contender_names(definition, workload, on_gpu=True) if x in wanted]
 
 
 def load(algorithm: str, rehearsal: bool) -> Suite:
@@ -155,11 +187,17 @@ def _perform(unit: Unit, target: Target, rehearsal: bool) -> Json:
     gc.collect()
     torch.cuda.empty_cache()  # Other workers may need what the last unit held.
     if unit.stage in CHECKS:
-        case = next(case for case in definition.cases if case.name == unit.name)
+        case = next(case for case in definition.checks() if case.name == unit.name)
         outcome = check.run_case(unit.algorithm, case, meter.device)
         if outcome.status == "FAIL":
             raise AssertionError(outcome.detail)
+        if outcome.status == "skip" and not rehearsal:  # On a GPU, only for lack of memory.
+            error = f"OutOfMemoryError: it was skipped, as {outcome.detail}"
+            return {"outcome": outcome._asdict(), "error": error, "wrong": False}
         return {"outcome": outcome._asdict()}
+    if unit.stage == "requests":
+        heading = bench.heading(definition, meter)
+        return {"heading": heading, "request": whole_requests.measure(unit.name, meter, rehearsal)}
     workload = definition.named(unit.name)
     with check.kernels_on(meter.device):
         if unit.stage == "inductor":
@@ -169,12 +207,11 @@ def _perform(unit: Unit, target: Target, rehearsal: bool) -> Json:
             return _tune(definition, workload, meter)
         if unit.stage == "retime" and not _is_tuned(definition, workload, meter):
             return {"timings": {}}
-        return _time(definition, workload, meter, TIMED[unit.stage])
+        return _time(definition, workload, meter, contenders(unit.stage, definition, workload))
 
 
-def _time(definition: Suite, workload: Workload, meter: Meter, wanted: Sequence[str]) -> Json:
+def _time(definition: Suite, workload: Workload, meter: Meter, names: Sequence[str]) -> Json:
     result: Json = {"heading": bench.heading(definition, meter)}
-    names = [x for x in bench.contender_names(definition, workload, on_gpu=True) if x in wanted]
     result["timings"] = bench.measure(definition, workload, meter, names)
     return {**result, "restart": any("error" in modes for modes in result["timings"].values())}
 

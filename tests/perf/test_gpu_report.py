@@ -4,6 +4,8 @@ import json
 import math
 import os
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -35,9 +37,11 @@ for extra in "PIL av diffusers matplotlib pyarrow pytest torchvision transformer
 def test_a_rehearsal_runs_every_stage_with_no_extra_and_is_never_a_result(tmp_path, capsys):
     (tmp_path / "sitecustomize.py").write_text(BARE)
     command = "-m", "tokensieve", "gpu-report", "--rehearse", "--out", tmp_path / "out"
-    result, planned = python(*command, PYTHONPATH=str(tmp_path)), units.plan(ALGORITHMS, True)
+    result = python(*command, PYTHONPATH=str(tmp_path))
+    planned = [unit for unit in units.plan(ALGORITHMS, True) if unit.stage != "requests"]
+    assert "`requests` is left out, because it needs transformers" in result.stderr
     assert result.stdout.startswith(f"{len(planned)} units done, 0 failed, 0 left"), result.stderr
-    assert {unit.stage for unit in planned} == set(units.STAGES) - {"bench", "sweep"}
+    assert {unit.stage for unit in planned} == set(units.STAGES) - {"bench", "sweep", "requests"}
 
     (folder,) = (path.parent for path in tmp_path.glob("out/*/report.md"))
     files = {path.stem: json.loads(path.read_bytes()) for path in folder.glob("*.json")}
@@ -123,6 +127,18 @@ def test_tuning_in_turns_gets_there_and_only_then_is_a_workload_timed_again(tmp_
     turns = next(n for n in range(30) if "paused" not in units.perform(tune, None, True))
     assert turns > 2
     assert units.perform(retime, None, True)["timings"]["tokensieve"]["graph"] == {"median_us": 2}
+
+
+def test_a_case_that_is_skipped_for_lack_of_memory_is_an_error(monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("Tried to allocate 8 GiB")
+
+    definition = replace(suite.load("evs"), cases=[suite.Case("large", too_large, needs_gpu=True)])
+    monkeypatch.setattr(suite, "load", lambda _: definition)
+    monkeypatch.setattr(units, "_meter", lambda _: SimpleNamespace(device=torch.device("cuda")))
+    result = units.perform(Unit("parity", "evs", "large"), None, False)
+    assert result["outcome"]["status"] == "skip"
+    assert result["error"].startswith("OutOfMemoryError: it was skipped")
 
 
 def test_candidates_are_compiled_ahead(compiler):

@@ -1,6 +1,7 @@
 """`gpu-report --save`."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -51,12 +52,12 @@ def report(tmp_path, monkeypatch):
     return make
 
 
-def save(ledger):
+def save(ledger, *options):
     ledger.publish()
-    return main(["gpu-report", "--save", str(ledger.folder)])
+    return main(["gpu-report", "--save", str(ledger.folder), *options])
 
 
-@pytest.mark.parametrize("fault", ["not run", "failed", "wrong"])
+@pytest.mark.parametrize("fault", ["not run", "failed", "skipped", "wrong"])
 def test_an_algorithm_that_has_not_passed_keeps_its_earlier_results(report, package, capsys, fault):
     assert save(report("older", 9)) == 0
     new, check = report("newer", 5), units.plan(["ref2va"], False, ["graphs"])[0]
@@ -64,6 +65,8 @@ def test_an_algorithm_that_has_not_passed_keeps_its_earlier_results(report, pack
         del new.done[check]
     elif fault == "failed":
         new.record(check, {"error": "AssertionError: off"})
+    elif fault == "skipped":
+        new.done[check]["outcome"]["status"] = "skip"
     else:
         new.record(Unit("tune", "ref2va", "any"), {"error": "ParityError: off"})
     assert save(new) == save(new) == 0
@@ -79,6 +82,64 @@ def test_an_algorithm_that_has_not_passed_keeps_its_earlier_results(report, pack
     assert [entry.tuned_us for entry in store._read(table)] == [9, 5]
     assert "commit newer (ref2va at older)" in headline.render(results)
     assert "commit older" in pages.bench_section(times).partition("## vidcom2")[0]
+
+
+REQUEST = {
+    "name": "a model, an option",
+    "video": "2×8×8",
+    "transformers": "5.17.0",
+    "patches": 0.31,
+    "tokens": 0.25,
+    "timings": {
+        name: {"eager": {"median_us": us}}
+        for name, us in (("tokensieve", 2e3), ("unpruned", 5e3), ("plain transformers", 8e3))
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("stage", "result", "ratio"),
+    [
+        (
+            "originals",
+            {"timings": {"eager original": {"graph": {"median_us": 90}}}},
+            "original, graph",
+        ),
+        ("requests", {"request": REQUEST}, "an option: unpruned, eager"),
+    ],
+)
+def test_a_published_ratio_goes_only_on_request(report, package, capsys, stage, result, ratio):
+    def times():
+        headlines = summary.headlines(results_file.load(package[0], "tokensieve.bench"))
+        return [summary.median(each, "tokensieve", "graph") for each in headlines.values()]
+
+    older = report("older", 9)
+    older.record(Unit(stage, "vidcom2", suite.load("vidcom2").scaled(1).name), result)
+    assert save(older) == 0
+    newer = report("newer", 5)
+    for options, expected, verb in (((), [5, 9], "keeps"), (["--drop-ratios"], [5, 5], "loses")):
+        assert (save(newer, *options), times()) == (0, expected)
+        said = capsys.readouterr().err
+        assert (said.startswith(f"vidcom2 {verb}"), ratio in said) == (True, True)
+
+
+def test_a_whole_request_is_published_with_its_share_of_patches(report, package):
+    ledger = report("a", 1)
+    ledger.record(Unit("requests", "vidcom2", REQUEST["name"]), {"request": REQUEST})
+    assert save(ledger) == 0
+    for page in (pages.bench_section(package[0]), (ledger.folder / "report.md").read_text("utf-8")):
+        (row,) = (line for line in page.splitlines() if REQUEST["name"] in line)
+        cells = [cell.strip() for cell in row.split("|")[3:-1]]
+        assert cells == ["2.0 ms", "31%", "25%", "5.0 ms (2.50×)", "8.0 ms (4.00×)"]
+
+
+def test_a_copy_of_the_folder_brings_its_tuned_configs(report, tmp_path):
+    first = report("a", 1)
+    first.record(Unit("tune", "ref2va", "any"), {"entries": 1})
+    shutil.copytree(first.folder, tmp_path / "elsewhere" / first.folder.name)
+    second = Ledger(tmp_path / "elsewhere", ENVIRONMENT, rehearsal=False)
+    current = [entry for entry in store.cached(first.cache) if entry.place.source != "outdated"]
+    assert store.cached(second.cache) == current != []
 
 
 def test_a_report_lists_every_goal_and_every_error(report, package):

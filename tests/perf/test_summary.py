@@ -1,7 +1,8 @@
-"""What the pages say of the H200's results."""
+"""What the pages say of a GPU's results, on a fixed copy of one run on an H200."""
 
 import copy
 import importlib
+from pathlib import Path
 
 import torch
 
@@ -10,7 +11,7 @@ from tokensieve.autotune import TUNABLES, Gpu, store
 from tokensieve.perf.harness import results_file, suite
 from tokensieve.perf.output import report
 
-H200 = results_file.load(results_file.FOLDER / "nvidia-h200.json", "tokensieve.bench")
+H200 = results_file.load(Path(__file__).with_name("h200-v1.json"), "tokensieve.bench")
 
 
 def test_the_summary_gives_each_time_its_gpu_and_commit_and_invents_none():

@@ -9,7 +9,7 @@ from pathlib import Path
 from tokensieve._console import CommandError, say, show
 from tokensieve.autotune import store
 from tokensieve.cli import _common
-from tokensieve.perf.gpu_report import stages, units
+from tokensieve.perf.gpu_report import stages, units, whole_requests
 from tokensieve.perf.gpu_report.ledger import Ledger
 from tokensieve.perf.gpu_report.saving import save
 from tokensieve.perf.gpu_report.workers import WorkerError
@@ -26,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("gpu-report"), metavar="FOLDER")
     parser.add_argument("--retry", action="store_true", help="also run the units that failed")
+    parser.add_argument(
+        "--drop-ratios", action="store_true", help="with --save, publish even with fewer ratios"
+    )
     ending = parser.add_mutually_exclusive_group()
     ending.add_argument(
         "--save", type=Path, metavar="REPORT", help="only copy this report folder into the package"
@@ -37,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.save:
-        return _save(arguments.save)
+        return _save(arguments.save, arguments.drop_ratios)
+    if arguments.drop_ratios:
+        raise CommandError("--drop-ratios needs --save")
     allowed = stages.STAGE_SECONDS * len(set(arguments.stage)) if arguments.stage else math.inf
     deadline = time.monotonic() + min(60 * arguments.minutes, allowed)
     algorithms, rehearsal = _common.chosen_algorithms(arguments.algorithms), arguments.rehearse
@@ -46,14 +51,17 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("PyTorch finds no GPU; --rehearse runs the control flow without one")
     machine = _describe_machine(rehearsal)
     try:
-        ledger = Ledger(arguments.out, machine.environment, rehearsal)
+        ledger = Ledger(arguments.out, machine.environment, rehearsal, algorithms)
     except (OSError, ValueError) as error:
         raise CommandError(f"cannot use {arguments.out}: {error}") from error
     say(f"Reporting on {results_file.describe(machine.environment)} to {ledger.folder}")
     # The report has a cache of its own, so the user's can neither sway it nor be changed by it.
     os.environ.update(TOKENSIEVE_CACHE_DIR=str(ledger.cache.resolve()), TOKENSIEVE_IGNORE_CACHE="")
 
-    planned = units.plan(algorithms, rehearsal, arguments.stage or units.STAGES)
+    chosen = arguments.stage or units.STAGES
+    if "requests" in chosen and not whole_requests.is_possible():
+        say("The stage `requests` is left out, because it needs transformers.")
+    planned = units.plan(algorithms, rehearsal, chosen)
     runner = stages.Runner(machine, ledger, say, deadline)
     left = runner.run(planned, again=ledger.failures() if arguments.retry else ())
 
@@ -66,12 +74,12 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if failures else 3 if left else 0
 
 
-def _save(folder: Path) -> int:
+def _save(folder: Path, drop_ratios: bool) -> int:
     try:
-        copies = save(folder, results_file.FOLDER, store.TABLES, say)
+        copies = save(folder, results_file.FOLDER, store.TABLES, say, drop_ratios)
     except (OSError, ValueError) as error:
         raise CommandError(f"cannot save {folder}: {error}") from error
-    show("\n".join(f"Saved {path}" for path in copies) or "The report has no times and no table.")
+    show("\n".join(f"Saved {path}" for path in copies) or "Nothing was saved.")
     return 0
 
 
