@@ -90,9 +90,7 @@ def test_a_package_of_ones_own_is_checked_and_timed(shell, installed, tmp_path):
 def test_its_static_figures_catch_a_kernel_that_spills(shell, tmp_path):
     *_, measure, compare = GUARD.splitlines()
     assert shell(GUARD).endswith(" ok, 0 regressed, 0 too noisy\n")
-    edit(
-        tmp_path / "my_package/kernels.py", 'min(length, 64), "num_warps": 4', '128, "num_warps": 1'
-    )
+    edit(tmp_path / "my_package/kernels.py", "fusion=False", "fusion=False, maxnreg=24")
     output = shell(f"{measure} > /dev/null; {compare}", code=1)
     assert re.search(r"spills of _ranks_kernel +\| 0 B .* REGRESSED", output)
 
