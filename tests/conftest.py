@@ -76,7 +76,10 @@ def pytest_generate_tests(metafunc):
     marks = [str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize")]
     if "backend" in metafunc.fixturenames and not any("backend" in names for names in marks):
         folder = metafunc.definition.path.parent.name
-        tuned = folder == "kernels" or (ROOT / "reference" / "fast" / f"{folder}.py").exists()
+        tuned = (
+            folder in ("kernels", "contracts")
+            or (ROOT / "reference" / "fast" / f"{folder}.py").exists()
+        )
         third = ["auto"] if tuned and not HAS_GPU else []
         metafunc.parametrize("backend", ["reference", "triton", *third])
 
