@@ -47,8 +47,23 @@ def pytest_pycollect_makemodule(module_path, parent):
     return Module.from_parent(parent, path=module_path)
 
 
+# `make test ALG=...` selects by name. These files are about algorithms that they do not name.
+ABOUT = {
+    "test_block_refinement": ["text_diffusion"],
+    "test_diffusers": ["step_cache"],
+    "test_omnivoice": ["unmask"],
+    "test_transformers_encoder": ["patch_attention", "patch_reuse", "pixelprune"],
+    "test_transformers_merging": ["patch_attention", "patch_merge"],
+    "test_transformers_streams": ["patch_attention", "patch_reuse"],
+}
+
+
 def pytest_itemcollected(item):
-    """Compiling is slow, so `make test` does it for Hopper alone."""
+    for prefix, algorithms in ABOUT.items():
+        if item.path.name.startswith(prefix):
+            item.extra_keyword_matches.update(algorithms)
+    item.extra_keyword_matches.add(item.name.replace("-", "_"))  # As in "patch-merge.md".
+    # Compiling is slow, so `make test` does it for Hopper alone.
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if "compiler" in item.fixturenames and parameters.get("target", "sm_90") != "sm_90":
         item.add_marker("long")

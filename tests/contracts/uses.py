@@ -145,7 +145,7 @@ def use_unmask(c, u, counts, index, backend):
         results += [*pair, canvas.clone()]
     unmask.step(
         canvas, c, u, mask_id=20, reveal_counts=counts, seeds=counts, step_index=index,
-        lengths=counts + 1, class_temperature=0.5, backend=backend,
+        lengths=counts + 1, class_temperature=0.5, guidance_scale=counts - 1.0, backend=backend,
     )  # fmt: skip
     return *results, canvas
 
@@ -153,7 +153,10 @@ def use_unmask(c, u, counts, index, backend):
 @use(lambda size, device: (text_logits((2, 1 + size, 9), device), torch.arange(2, device=device)))
 def use_text_diffusion(logits, seeds, backend):
     results, shared = [], {"mask_id": 8, "step_index": 0, "seeds": seeds, "temperature": 1.0}
-    for options in ({"top_p": 0.9}, {"top_k": 3, "reveal_counts": seeds, "score": "margin"}):
+    for options in (
+        {"top_p": 0.9},
+        {"top_k": 3, "reveal_counts": seeds, "score": "margin", "threshold": seeds / 2},
+    ):
         tokens = seeds.new_full(logits.shape[:2], 8)
         results += [
             *text_diffusion.step(tokens, logits, backend=backend, **shared, **options),

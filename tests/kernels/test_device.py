@@ -6,8 +6,8 @@ import pytest
 import torch
 import triton
 
-from tests.helpers import assert_same, bunny, python, unmask_options
-from tokensieve import cdpruner, unmask, vidcom2
+from tests.helpers import assert_same, bunny, python
+from tokensieve import vidcom2
 from tokensieve.kernels import _device
 from tokensieve.testing.targets import TARGETS
 
@@ -47,54 +47,6 @@ def test_the_stock_interpreter_works_from_triton_3_7():
 @pytest.mark.parametrize("first", ["", "import os, triton; os.environ['TRITON_INTERPRET'] = '1'"])
 def test_cpu_tensors_raise_without_the_interpreter(first):
     assert "ValueError: backend='triton' got tensors on cpu" in python("-c", first + PROGRAM).stderr
-
-
-def test_the_triton_path_never_calls_the_reference(device, monkeypatch):
-    tokens = bunny(2, 6, 16).to(device)
-    expected = vidcom2.select(tokens, 0.5, backend="reference")
-    for name in ("is_finite", "pick", "channel_variance", "gaussians"):
-        monkeypatch.delattr(f"tokensieve.reference.vidcom2.{name}")
-    monkeypatch.delattr("tokensieve.reference.fast.vidcom2._is_finite")
-    assert_same(vidcom2.select(tokens, 0.5, backend="triton"), expected)
-    if device.type == "cuda":
-        assert_same(vidcom2.select(tokens, 0.5), expected)
-
-
-def test_cdpruners_triton_path_never_calls_the_reference(device, monkeypatch):
-    tokens = bunny(2, 6, 16).to(device)
-
-    def run(backend):
-        return (
-            cdpruner.select(tokens, tokens[0, :2], 3, backend=backend),
-            *cdpruner.select(list(tokens), None, 3, backend=backend),
-            cdpruner.greedy_map(tokens @ tokens.mT, 3, backend=backend),
-        )
-
-    expected = run("reference")
-    for name in (
-        "cdpruner.greedy",
-        "cdpruner.unit",
-        "fast._greedy.greedy",
-        "fast.cdpruner._widened",
-    ):
-        monkeypatch.delattr(f"tokensieve.reference.{name}")
-    assert_same(run("triton"), expected)
-
-
-def test_unmasks_triton_path_never_calls_the_reference(device, monkeypatch):
-    c = bunny(2, 3, 16).to(device)[None]
-
-    def run(backend):
-        canvas = torch.full((1, 2, 3), 15, device=device)
-        predictions = unmask.predict_tokens_with_scoring(c, -c, 15, 2, 0, backend=backend)
-        unmask.apply_reveal(canvas, *predictions, 2, 15, 5, 0, backend=backend)
-        options = unmask_options(device, reveal_counts=[2], class_temperature=1)
-        return unmask.step(canvas, c, -c, mask_id=15, backend=backend, **options)
-
-    expected = run("reference")
-    for name in ("guided_log_probs", "choose", "rank_cells", "reveal", "philox"):
-        monkeypatch.delattr(f"tokensieve.reference.unmask.{name}")
-    assert_same(run("triton"), expected)
 
 
 @pytest.mark.gpu

@@ -7,8 +7,6 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from tests.helpers import assert_ignores_global_modes, assert_same
-from tokensieve import patch_attention
 from tokensieve.perf.suites.patch_attention import ragged
 
 SIZES = [(3, 5), (0, 2), (4, 0), (2, 20)]
@@ -37,22 +35,6 @@ def test_empty_tables(device, backend):
     assert [x.shape for x in ragged([(0, 3)], 8).attend(backend)] == [(0, 2, 8), (0, 2)]
     x = ragged([(2, 0)], 8, device=device)
     assert not replace(x, key=x.key[:0], value=x.value[:0]).attend(backend).output.any()
-
-
-def test_inputs_are_left_alone_and_global_modes_change_nothing(device, backend):
-    problem = ragged(SIZES, 8, device=device)
-    problem.query = problem.query.clone().requires_grad_()
-    assert_ignores_global_modes(lambda: problem.attend(backend), device)
-    assert_same([*vars(problem).values()][:7], [*vars(GOOD).values()][:7])
-
-
-def test_it_passes_opcheck_and_traces_into_one_graph(device, backend):
-    tensors = [*vars(ragged(SIZES, 8, device=device)).values()][:7]
-    op = torch.ops.tokensieve.patch_attention_attend.default
-    assert set(torch.library.opcheck(op, (*tensors, None, 0.5, backend)).values()) == {"SUCCESS"}
-    attend = patch_attention.attend
-    traced = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_same(traced(*tensors, backend=backend), attend(*tensors, backend=backend))
 
 
 @pytest.mark.parametrize(

@@ -43,11 +43,3 @@ def test_sizes_that_make_no_sense_still_give_an_index_in_range(device, size):
     sizes = sizes_for(rows).index_fill(1, torch.arange(6, device=device), size)
     index = patch_merge.merge(rows, sizes, 4, backend="triton").index
     assert index.unique().tolist() == [0, 1, 2, 3, 4]
-
-
-def test_the_triton_path_never_calls_pytorchs(device, monkeypatch):
-    rows = randn(1, 9, 8).to(device)
-    expected = patch_merge.merge(rows, sizes_for(rows), 4, backend="reference")
-    monkeypatch.delattr("tokensieve.reference.patch_merge.new_rows")
-    found = patch_merge.merge(rows, sizes_for(rows), 4, backend="triton")
-    torch.testing.assert_close(found, expected)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import assert_ignores_global_modes, assert_same, bunny, randn
+from tests.helpers import assert_same, bunny, randn
 from tokensieve import patch_merge
 from tokensieve.perf.suites.patch_merge import sizes_for
 from tokensieve.perf.suites.patch_merge.original import eager_merge
@@ -81,21 +81,6 @@ def test_the_original_gives_the_references_result():
     rows = bunny(3, 64, 100)
     expected = patch_merge.merge(rows, sizes_for(rows), 20, backend="reference")
     torch.testing.assert_close(eager_merge(rows, sizes_for(rows), 20), tuple(expected))
-
-
-def test_inputs_are_left_alone_and_global_modes_change_nothing(device, backend):
-    rows = randn(2, 9, 8).to(device).requires_grad_()
-    sizes = sizes_for(rows)
-    assert_ignores_global_modes(lambda: patch_merge.merge(rows, sizes, 3, backend=backend), device)
-    assert_same([rows.detach(), sizes], [randn(2, 9, 8), sizes_for(rows)])
-
-
-def test_it_passes_opcheck_and_traces_into_one_graph(device, backend):
-    rows = randn(2, 8, 9).to(device).mT
-    arguments, op = (rows, sizes_for(rows), 3), torch.ops.tokensieve.patch_merge_merge.default
-    assert set(torch.library.opcheck(op, (*arguments, backend)).values()) == {"SUCCESS"}
-    traced = torch.compile(patch_merge.merge, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_same(traced(*arguments, backend=backend), patch_merge.merge(*arguments, backend=backend))
 
 
 def huge(items, n):

@@ -7,8 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DTYPES, assert_same, randn, relaid
-from tokensieve import patch_reuse
+from tests.helpers import DTYPES, randn, relaid
 from tokensieve.perf.suites.patch_reuse import synthetic, verify
 from tokensieve.testing.interpreter import checked
 from tokensieve.testing.targets import TARGETS
@@ -56,14 +55,6 @@ def test_offsets_past_32_bits(device, far):
     pixels = storage.as_strided(small.shape, strides).copy_(small)
     for patches, patch_size in [(pixels, 1), (pixels, 3), (pixels[:, 0], None)]:
         verify(patches, 0.02, patch_size, backend="triton")
-
-
-def test_the_triton_path_never_calls_the_reference(device, monkeypatch):
-    patches = synthetic((4, 6, 16), device)
-    expected = patch_reuse.select(patches, backend="reference")
-    for name in ("patch_reuse.is_small", "patch_reuse.with_sources", "fast.patch_reuse._as_bands"):
-        monkeypatch.delattr(f"tokensieve.reference.{name}")
-    assert_same(patch_reuse.select(patches, backend="triton"), expected)
 
 
 @pytest.mark.interpreter

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import DTYPES, assert_ignores_global_modes, assert_same
+from tests.helpers import DTYPES, assert_same
 from tokensieve import patch_reuse
 from tokensieve.perf.suites.patch_reuse import synthetic
 
@@ -69,14 +69,6 @@ def test_an_empty_video_gives_empty_results(device, backend, shape, patch_size, 
     assert (source.shape, source.dtype) == (grid, torch.int64)
 
 
-def test_inputs_are_left_alone_and_global_modes_change_nothing(device, backend):
-    pixels = synthetic((4, 3, 8, 8), device).requires_grad_()
-    assert_ignores_global_modes(
-        lambda: patch_reuse.select(pixels, patch_size=4, backend=backend), device
-    )
-    assert torch.equal(pixels, synthetic((4, 3, 8, 8), device))
-
-
 @pytest.mark.parametrize(("shape", "patch_size"), [((64, 16, 96), None), ((64, 3, 30, 30), 14)])
 def test_the_cpu_path_allocates_nothing_larger_than_a_frame(shape, patch_size):
     patches = synthetic(shape).bfloat16()
@@ -84,26 +76,6 @@ def test_the_cpu_path_allocates_nothing_larger_than_a_frame(shape, patch_size):
         reuse = patch_reuse.select(patches, patch_size=patch_size)
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest <= max(patches[0].float().nbytes, 2 * reuse.source.nbytes)
-
-
-@pytest.mark.parametrize(("shape", "patch_size"), [((4, 3, 12), None), ((4, 3, 9, 8), 4)])
-def test_opcheck(device, backend, shape, patch_size):
-    arguments = synthetic(shape, device).mT, 0.08, patch_size, backend
-    results = torch.library.opcheck(torch.ops.tokensieve.patch_reuse_select.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_it_traces_into_one_graph(device, backend, dynamic):
-    def decide(pixels, threshold):
-        squares = patch_reuse.select(pixels, threshold, patch_size=4, backend=backend)
-        return *squares, *patch_reuse.select(pixels[:, 0], backend=backend)
-
-    torch.compiler.reset()
-    traced = torch.compile(decide, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for shape, threshold in [((4, 3, 5, 12), 0.05), ((5, 3, 8, 9), 0.02)]:
-        pixels = synthetic(shape, device)
-        assert_same(traced(pixels, threshold), decide(pixels, threshold))
 
 
 @pytest.mark.parametrize(

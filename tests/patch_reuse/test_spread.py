@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DTYPES, assert_ignores_global_modes, assert_same, randn, relaid
+from tests.helpers import DTYPES, randn, relaid
 from tests.vidcom2.test_compiles import meta
 from tokensieve import patch_reuse
 from tokensieve.kernels import patch_reuse as kernels
@@ -63,22 +63,6 @@ def test_offsets_past_32_bits(device, far):
     strides = [2**30 + 1 if axis == far else 3**axis for axis in range(3)]
     outputs = small.new_empty(2**31 + 128).as_strided(small.shape, strides).copy_(small)
     verify_spread(outputs, mask, 0.05, backend="triton")
-
-
-def test_inputs_are_left_alone_and_global_modes_change_nothing(device, backend):
-    outputs, mask = with_a_mask(synthetic((4, 6, 8), device).requires_grad_())
-    assert_ignores_global_modes(
-        lambda: patch_reuse.spread(outputs, mask, 0.05, backend=backend), device
-    )
-    assert_same((outputs, mask), with_a_mask(synthetic((4, 6, 8), device)))
-
-
-def test_it_passes_opcheck_and_traces_into_one_graph(device, backend):
-    arguments = *with_a_mask(synthetic((4, 6, 8), device)), 0.05
-    op = torch.ops.tokensieve.patch_reuse_spread.default
-    assert set(torch.library.opcheck(op, (*arguments, backend)).values()) == {"SUCCESS"}
-    traced = torch.compile(patch_reuse.spread, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_same(traced(*arguments, backend=backend), patch_reuse.spread(*arguments))
 
 
 def test_an_empty_video_gives_empty_results():

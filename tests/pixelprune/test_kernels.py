@@ -117,12 +117,3 @@ def test_offsets_past_32_bits(device, far, threshold):
     strides = [2**30 if axis == far else 3**axis for axis in range(4)]
     storage = small.new_empty(2**31 + 128)  # On a CPU, only the pages that are touched are real.
     verify(storage.as_strided(small.shape, strides).copy_(small), threshold, backend="triton")
-
-
-@both_kernels
-def test_the_triton_path_never_calls_the_reference(device, monkeypatch, threshold):
-    tokens = pages((1, 3, 6, 16), 0, device)
-    expected = pixelprune.select(tokens, threshold, backend="reference")
-    for name in ("pixelprune.alike", "fast.pixelprune._Comparer"):
-        monkeypatch.delattr(f"tokensieve.reference.{name}")
-    assert torch.equal(pixelprune.select(tokens, threshold, backend="triton"), expected)

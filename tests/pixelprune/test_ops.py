@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from tests.helpers import DTYPES, assert_ignores_global_modes, assert_same
+from tests.helpers import DTYPES, assert_same
 from tokensieve import pixelprune
-from tokensieve.perf.suites.pixelprune import THRESHOLD, gradients, pages
+from tokensieve.perf.suites.pixelprune import THRESHOLD, pages
 
 X = torch.zeros(2, 4, 8)
 
@@ -71,35 +71,6 @@ def test_the_images_of_a_batch_are_independent(device, backend, threshold):
 def test_an_empty_image_gives_an_empty_mask(device, backend, shape):
     mask = pixelprune.select(torch.zeros(shape, device=device), backend=backend)
     assert (mask.shape, mask.dtype) == (shape[:-1], torch.bool)
-
-
-@both_kernels
-def test_inputs_are_left_alone_and_global_modes_change_nothing(device, backend, threshold):
-    tokens = gradients((1, 3, 4, 8), device).requires_grad_()
-    assert_ignores_global_modes(
-        lambda: pixelprune.select(tokens, threshold, backend=backend), device
-    )
-    assert torch.equal(tokens, gradients((1, 3, 4, 8), device))
-
-
-@both_kernels
-def test_opcheck(device, backend, threshold):
-    arguments = pages((2, 3, 2, 8), 0, device).transpose(1, 2), threshold, backend
-    results = torch.library.opcheck(torch.ops.tokensieve.pixelprune_select.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_it_traces_into_one_graph(device, backend, dynamic):
-    def decide(tokens, threshold):
-        batch = pixelprune.select(tokens, threshold, backend=backend)
-        return batch, pixelprune.select(tokens[0], backend=backend)
-
-    torch.compiler.reset()
-    traced = torch.compile(decide, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for shape, threshold in [((2, 3, 4, 12), 0.1), ((3, 2, 5, 12), 0.05)]:
-        tokens = gradients(shape, device)
-        assert_same(traced(tokens, threshold), decide(tokens, threshold))
 
 
 @pytest.mark.parametrize(

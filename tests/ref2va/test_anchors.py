@@ -208,26 +208,6 @@ def test_the_default_dtype_and_inference_mode_change_nothing(device, backend):
     assert_same(everything(*arguments, backend), expected)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_every_op_traces_into_one_graph(device, backend, dynamic):
-    torch.compiler.reset()
-    traced = torch.compile(everything, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for size in (2, 3):
-        arguments = inputs(size, device)
-        assert_same(traced(*arguments, backend), everything(*arguments, backend))
-
-
-def test_opcheck(device, backend):
-    pixels, x, sound, mean = inputs(2, device)
-    for name, arguments in {
-        "normalize_pixels": (pixels.transpose(1, 2), [0.5] * 3, [0.2] * 3),
-        "visual_anchor": ([x, x.mT.half()], mean, STD, [1, 2, 2], 0.999, 42),
-        "audio_anchor": ([sound, sound[..., :1]], mean, STD),
-    }.items():
-        op = getattr(torch.ops.tokensieve, f"ref2va_{name}").default
-        assert set(torch.library.opcheck(op, (*arguments, backend)).values()) == {"SUCCESS"}
-
-
 GOOD = {
     "normalize_pixels": {"frames": BYTES},
     "visual_anchor": {"moments": [X], "latents_mean": MEAN, "latents_std": STD},

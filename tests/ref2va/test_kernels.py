@@ -66,21 +66,6 @@ def test_each_reference_is_one_launch_that_reads_everything_once():
     assert moved == [2 * inputs[0].nbytes, 2.5 * inputs[1].nbytes]
 
 
-def test_the_triton_path_never_calls_the_reference(device, monkeypatch):
-    inputs, sound = moments((1, 2, 2), device=device), [randn(2, 24, 2).to(device)]
-
-    def run(backend):
-        return (
-            ref2va.visual_anchor(inputs, *statistics("latents"), clean_time=0, backend=backend),
-            ref2va.audio_anchor(sound, *statistics("latents"), backend=backend),
-        )
-
-    expected = run("reference")
-    for name in ("sample", "normalize", "patchify"):
-        monkeypatch.delattr(f"tokensieve.reference.ref2va.{name}")
-    assert_same(run("triton"), expected)
-
-
 def record(target, sizes, dtype=torch.float32, channels=24, patch=(1, 2, 2), stride=None):
     """Pixels, two visual references and a sound for each size, on meta tensors."""
 

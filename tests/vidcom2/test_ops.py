@@ -121,17 +121,6 @@ def test_channels_are_a_set_clamped_into_range(device, backend):
     assert (torch.stack(similarity(strided[:0])) == 5).all()
 
 
-def test_inputs_are_detached_and_left_alone(device, backend):
-    tokens = bunny(2, 5, 16).to(device)
-    tokens[0, 1, 2] = torch.inf
-    before = tokens.clone()
-    tokens.requires_grad_()
-    channels = vidcom2.low_variance_channels(tokens, 8, backend=backend)
-    assert not vidcom2.gaussian_similarity(tokens, channels, backend=backend)[0].requires_grad
-    vidcom2.select(tokens, 0.5, backend=backend)
-    assert torch.equal(tokens, before)
-
-
 def test_the_default_dtype_and_inference_mode_change_nothing(device, backend):
     tokens = bunny(2, 9, 32).to(device)
     expected = vidcom2.select(tokens, 0.5, backend=backend)
@@ -141,39 +130,6 @@ def test_the_default_dtype_and_inference_mode_change_nothing(device, backend):
             assert_same(vidcom2.select(tokens, 0.5, backend=backend), expected)
     finally:
         torch.set_default_dtype(torch.float32)
-
-
-def test_opcheck(device, backend):
-    tokens = bunny(4, 2, 12).to(device).transpose(0, 1)
-    for name, argument in [
-        ("select", 0.5),
-        ("select_count", 5),
-        ("low_variance_channels", 5),
-        ("gaussian_similarity", torch.arange(5, device=device)),
-    ]:
-        op = getattr(torch.ops.tokensieve, f"vidcom2_{name}").default
-        assert set(torch.library.opcheck(op, (tokens, argument, backend)).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_every_function_traces_into_one_graph(device, backend, dynamic):
-    def prune(tokens, q):
-        frames, per_frame, width = tokens.shape
-        rows = tokens.flatten(0, 1)
-        channels = vidcom2.low_variance_channels(tokens, width // 2, backend=backend)
-        return (
-            rows[vidcom2.select(tokens, q, backend=backend).indices],
-            rows[vidcom2.select(tokens, keep=frames + 3, backend=backend).indices],
-            rows[: vidcom2.compute_retained_tokens_count(per_frame, frames, q)],
-            vidcom2.compute_retention_mask(rows, [frames, per_frame, 1], 1, q, backend=backend),
-            *vidcom2.gaussian_similarity(tokens, channels, backend=backend),
-        )
-
-    torch.compiler.reset()
-    traced = torch.compile(prune, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for shape, q in [((2, 5, 12), 0.5), ((3, 10, 12), 0.9)]:
-        tokens = bunny(*shape).to(device)
-        assert_same(traced(tokens, q), prune(tokens, q))
 
 
 def huge(*shape):
