@@ -29,8 +29,9 @@ demo: $(READY)
 	$(BIN)/tokensieve prune perf/data/bunny.mp4 --ask "What animal is this?" \
 		--frames 4 --reuse --backend triton --picture demo.png
 
+# With ALG=evs, it runs everything about that algorithm, the long tests included.
 test: $(READY)
-	$(PYTEST) -m "not long"
+	$(PYTEST) $(if $(ALG),-k $(ALG),-m "not long")
 
 test-long: $(READY)
 	$(PYTEST) -m long

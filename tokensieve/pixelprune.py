@@ -1,4 +1,4 @@
-"""PixelPrune (arXiv 2604.00886): drop the blank parts of pages and screenshots.
+"""PixelPrune (arXiv 2604.00886): drop the blank parts of pages and forms.
 
 `select` drops each token whose pixels can be predicted from a neighbour's. It decides before the
 vision encoder runs, so both the encoder and the language model have less to do.
