@@ -1,20 +1,26 @@
-"""Greedy MAP inference in a DPP for a CPU, which makes a block of picks in each round.
+"""Greedy MAP inference in a DPP for a CPU.
 
 Picking j replaces L with its Schur complement L − L[:, j]·L[j, :] / Lⱼⱼ. Only the diagonal (the
 *gains*) and row j of that are ever needed, and row j follows from the rows of the earlier picks.
+
+Two guesses save time on a large problem, and a wrong one costs only time:
+
+- When a pick needs its row, the same matrix product computes those of the next likely picks.
+- The last picks, which cost the most, are first tried among the tokens that still have a chance.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from tokensieve.reference.cdpruner import SPENT
+from tokensieve.reference.fast._cosines import Array, product
 
-Array = NDArray[Any]
+Tokens = Array | slice
+ALL = slice(None)
+LARGE = 2**17
+"""From this product of the tokens and the picks, the last picks are tried among fewer tokens."""
 
 
 class Kernel(NamedTuple):
@@ -24,111 +30,160 @@ class Kernel(NamedTuple):
     ranks the gains, and no exponential can overflow or vanish.
     """
 
-    entries: Callable[[Tensor | None, bool], Tensor]
-    """`entries(tokens, square)` is those rows of K, or only their square block. None means all."""
-    diagonal: Tensor
+    entries: Callable[[Tokens, Tokens], Array]
+    """`entries(rows, columns)` is that block of K."""
+    diagonal: Array
     """`[N]`, K's own. NaN marks a token that comes last of all."""
-    handicap: Tensor
-    """`[N]` float64."""
-    group: Tensor | None
-    """`[N]` int64. Tokens of one group are known to be exact copies. None if no two are."""
+    handicap: Array | None
+    """`[N]` float64, or None if it is 0."""
+    copies: list[int]
+    """The tokens that are exact copies of an earlier token."""
+    batch: int
+    """How many rows to compute at a time. With N or more, all of K is computed at the start."""
 
 
-def greedy(kernels: Iterable[Kernel], keep: int) -> Tensor:
-    """`[B, keep]` picks, in order. A kernel copies its tokens, so one is made at a time."""
-    return torch.stack([blocked(kernel, keep, _candidates(kernel)) for kernel in kernels])
+class Factor(NamedTuple):
+    """What the steps update in place."""
+
+    gains: Array
+    """`[N]`. That of a token which can no longer be picked is −inf."""
+    rows: Array
+    """`[keep, N]`, each pick's row of the Schur complement at the step that picked it."""
+    pivots: Array
+    """`[keep]`, each pick's gain at that step."""
+    spare: Array
+    """Room for the rows that are computed ahead."""
 
 
-def _candidates(kernel: Kernel) -> int:
-    """More of them give fewer rounds, at a square's cost."""
-    return min(max(len(kernel.diagonal) // 24, 64), 192)
+def greedy(kernel: Kernel, keep: int) -> list[int]:
+    """Return `keep` picks, in order. The caller must have NumPy's warnings off."""
+    factor = _empty_factor(kernel, kernel.diagonal.copy(), keep, 0)
+    # A copy is spent once its original is picked. Before that, rounding could let it win their tie.
+    factor.gains[kernel.copies] = -np.inf
+    first = keep - keep // 3 if factor.rows.size >= LARGE and kernel.handicap is None else keep
+    picks = _steps(kernel, factor, 0, first)
+    if len(picks) == first < keep:
+        picks += _last_picks(kernel, factor, first) or _steps(kernel, factor, first, keep)
+    return picks if len(picks) == keep else picks + _fill(kernel, picks)[: keep - len(picks)]
 
 
-def blocked(kernel: Kernel, keep: int, candidates: int) -> Tensor:
-    """The `[keep]` greedy picks. `docs/cdpruner.md` proves that rounds do not change them."""
-    # Work on short vectors is in NumPy, whose calls cost a fifth of PyTorch's.
-    diagonal, handicap = (x.numpy(force=True) for x in (kernel.diagonal, kernel.handicap))
-    gains, floor, n = diagonal.copy(), SPENT * diagonal, len(diagonal)
-    rows, pivots = kernel.diagonal.new_empty(keep, n), kernel.diagonal.new_empty(keep, 1)
-    order: list[int] = []
-    with np.errstate(all="ignore"):
-        while (done := len(order)) < keep:
-            scores = _rank(gains, floor, handicap)
-            ranking = np.argsort(-scores, kind="stable")
-            block, outsiders = np.sort(ranking[:candidates]), ranking[candidates:]
-            bound = (scores[outsiders[0]], -outsiders[0]) if n > candidates else (-np.inf, 0)
+def _empty_factor(kernel: Kernel, gains: Array, keep: int, done: int) -> Factor:
+    """Make one allocation for all rows, since the pages of many would be mapped anew in each call.
 
-            at = torch.as_tensor(block, device=rows.device)
-            earlier = rows[:done].index_select(1, at)
-            shares = (earlier / pivots[:done]).T
-            schur = kernel.entries(at if n > candidates else None, True) - shares @ earlier
-            chosen, new_pivots, transform = _certified_steps(
-                schur, block, gains[block], floor[block], handicap[block], bound, keep - done
-            )
-            if not chosen:
+    The rows start at a cache line, which those of a NumPy array need not do.
+    """
+    n = len(gains)
+    size = n * (keep if kernel.batch >= n else keep + 3 * (keep - done) + 2)
+    flat = np.empty(size + 16, gains.dtype)
+    memory = flat[-flat.ctypes.data % 64 // flat.itemsize :][:size].reshape(-1, n)
+    return Factor(gains, memory[:keep], np.empty(keep, gains.dtype), memory[keep:])
+
+
+def _steps(kernel: Kernel, factor: Factor, start: int, stop: int) -> list[int]:
+    """Return the picks of the steps from `start` to `stop`, or fewer if all tokens are spent."""
+    gains, rows, pivots, spare = factor
+    floor, handicap, picks = SPENT * kernel.diagonal, kernel.handicap, []
+    drop, wasteful = np.empty_like(gains), False
+    whole = kernel.entries(ALL, ALL) if kernel.batch >= len(gains) else None
+    ahead: dict[int, tuple[Array, int]] = {}  # A token's row, and the step that computed it.
+    # NumPy multiplies a vector by a matrix of this size on the calling thread.
+    multiply: Callable[..., Array] = np.ndarray.dot if rows.size <= 400_000 else product
+
+    for step in range(start, stop):
+        j = int((gains if handicap is None else _scores(gains, handicap)).argmax())
+        if not (pivot := gains[j]) > floor[j]:  # Spent tokens leave only once one would win.
+            gains[~(gains > floor)] = -np.inf
+            j = int(_scores(gains, handicap).argmax())
+            if (pivot := gains[j]) == -np.inf:
                 break
-
-            order += block[chosen].tolist()
-            if (end := len(order)) < keep:
-                new = transform @ (kernel.entries(at[chosen], False) - shares[chosen] @ rows[:done])
-                rows[done:end], pivots[done:end] = new, new_pivots
-                gains -= (new * (new / new_pivots)).sum(0).numpy(force=True)
-                gains[order[done:]] = 0
-    picks = torch.tensor(order, dtype=torch.int64, device=rows.device)
-    return picks if len(order) == keep and kernel.group is None else _fill(picks, kernel)[:keep]
-
-
-def _rank(gains: Array, floor: Array, handicap: Array) -> Array:
-    """The logarithm of each gain of L, or −∞ for a token that is spent, picked or NaN."""
-    return np.where(gains > floor, np.log(gains, dtype=np.float64) - handicap, -np.inf)
-
-
-def _certified_steps(
-    schur: Tensor,
-    block: Array,
-    gains: Array,
-    floor: Array,
-    handicap: Array,
-    bound: tuple[float, int],
-    most: int,
-) -> tuple[list[int], Tensor, Tensor]:
-    """Greedy steps among the candidates `block`, while each pick's (score, −index) beats `bound`.
-
-    Returns the picks' places in the block, their pivots, and W. The row operations also act on an
-    identity matrix, which becomes W: it turns the picks' rows at the round's start into their
-    rows at the moment that each is picked.
-    """
-    size, matrix = len(block), schur.numpy(force=True)
-    augmented = np.concatenate([matrix, np.eye(size, dtype=matrix.dtype)], 1)
-    shares, rows = np.empty_like(matrix), np.empty_like(augmented)
-    chosen: list[int] = []
-    for step in range(min(size, most)):
-        scores = _rank(gains, floor, handicap)
-        j = int(scores.argmax())
-        if scores[j] == -np.inf or (chosen and (scores[j], -block[j]) < bound):
+        picks.append(j)
+        pivots[step] = pivot
+        if step == len(rows) - 1:
             break
-        row = rows[step]
-        np.subtract(augmented[j], np.einsum("s,sn->n", shares[:step, j], rows[:step]), out=row)
-        row[j] = gains[j]
-        gains -= np.divide(row[:size], row[j], out=shares[step]) * row[:size]
-        gains[j] = 0
-        chosen.append(j)
-    pivots, transform = rows[range(len(chosen)), chosen], rows[: len(chosen), size:][:, chosen]
-    return chosen, schur.new_tensor(pivots[:, None]), schur.new_tensor(transform)
+
+        if whole is None and j not in ahead:
+            if len(spare) < (count := min(kernel.batch, stop - step + 2)):
+                ahead, spare = {}, factor.spare
+            wasteful |= len(ahead) > step - start + 4 * kernel.batch
+            at = _likely(kernel, factor, step, j, count, list(ahead), wasteful)
+            new, spare = spare[: len(at)], spare[len(at) :]
+            explained = product(_shares(factor, step, at), rows[:step], new)
+            np.subtract(kernel.entries(at, ALL), explained, new)
+            ahead |= {token: (row, step) for token, row in zip(at.tolist(), new, strict=True)}
+        stale, since = ahead.pop(j) if whole is None else (whole[j], 0)
+        recent, row = rows[since:step], rows[step]
+        np.subtract(stale, multiply(recent[:, j] / pivots[since:step], recent, row), row)
+        gains -= np.multiply(np.divide(row, pivot, drop), row, drop)
+        gains[j] = -np.inf
+    return picks
 
 
-def _fill(picks: Tensor, kernel: Kernel) -> Tensor:
-    """All tokens: the picks, and then the others by L's diagonal.
+def _scores(gains: Array, handicap: Array | None) -> Array:
+    """Return values in the order of L's gains. A gain that is not positive comes last."""
+    if handicap is None:
+        return gains
+    return np.where(gains > 0, np.log(gains, dtype=np.float64) - handicap, -np.inf)
 
-    Copies tie, but a CPU's products round by where a token stands and may prefer a later one.
-    So each group's places go to its members in the order of their indices.
+
+def _likely(
+    kernel: Kernel,
+    factor: Factor,
+    step: int,
+    pick: int,
+    count: int,
+    unused: list[int],
+    wasteful: bool,
+) -> Array:
+    """Choose up to `count` tokens: `pick`, and the best of those that have no `unused` row."""
+    gains, order = factor.gains, -_scores(factor.gains, kernel.handicap)
+    order[pick] = -np.inf
+    if not wasteful:
+        order[unused] = np.inf
+        return order.argpartition(count)[:count]
+
+    # Most guesses have been wrong, as they are among near copies. So look at more tokens, and leave
+    # out each that one better token would mostly explain.
+    at = order.argsort()[: 3 * count]
+    block = kernel.entries(at, at) - product(_shares(factor, step, at), factor.rows[:step, at])
+    explained = np.triu(block / gains[at, None] * block, 1).max(0)
+    likely: Array = at[~(explained > gains[at] / 2) & ~np.isin(at, unused)]
+    return likely[:count]
+
+
+def _shares(factor: Factor, step: int, tokens: Array) -> Array:
+    """Return the multiples of the earlier picks' rows to subtract from the tokens' rows of K."""
+    return (factor.rows[:step].take(tokens, 1) / factor.pivots[:step, None]).T
+
+
+def _last_picks(kernel: Kernel, factor: Factor, done: int) -> list[int]:
+    """Return the picks after the first `done`, or none if they cannot be found among few tokens.
+
+    The bar is a little below where the best gain will end if it keeps falling at its recent rate.
+    Gains only fall, so picks that stay above the bar beat all the tokens that are left out.
     """
-    n = len(kernel.diagonal)
-    place = picks.new_full((n,), n)
-    place[picks] = torch.arange(len(picks), device=picks.device)
-    if kernel.group is not None:
-        places_by_group = (kernel.group * (n + 1) + place).sort().values % (n + 1)
-        place = place.scatter(0, kernel.group.argsort(stable=True), places_by_group)
-    size = kernel.diagonal.double().log() - kernel.handicap
-    by_size = size.clamp(min=-1e300).nan_to_num(-torch.inf).argsort(descending=True, stable=True)
-    return by_size[place[by_size].argsort(stable=True)]
+    keep, best = len(factor.rows), np.fmax.reduce(factor.gains)
+    bar = 0.97 * best * (best / factor.pivots[done - (keep - done) // 2]) ** 2
+    among = np.flatnonzero(factor.gains > bar)
+    if not keep - done <= len(among) <= len(factor.gains) * 2 // 3:
+        return []
+
+    def entries(rows: Tokens, columns: Tokens) -> Array:
+        return kernel.entries(among[rows], among[columns])
+
+    batch = max(kernel.batch, 48) if kernel.batch < len(factor.gains) else 48
+    smaller = Kernel(entries, kernel.diagonal[among], None, [], batch)
+    part = _empty_factor(smaller, factor.gains[among], keep, done)
+    factor.rows[:done].take(among, 1, part.rows[:done], "clip")  # Other modes write to a buffer.
+    part.pivots[:done] = factor.pivots[:done]
+    picks: list[int] = among[_steps(smaller, part, done, keep)].tolist()
+    return picks if done + len(picks) == keep and part.pivots[-1] > bar else []
+
+
+def _fill(kernel: Kernel, picks: list[int]) -> list[int]:
+    """Return the tokens that were not picked, by L's diagonal and then by index."""
+    sizes = np.log(kernel.diagonal, dtype=np.float64)
+    if kernel.handicap is not None:
+        sizes -= kernel.handicap
+    order = np.argsort(-sizes, kind="stable")  # NaN comes last.
+    others: list[int] = order[~np.isin(order, picks)].tolist()
+    return others

@@ -1,24 +1,26 @@
-"""CDPruner for a CPU. It works in float32, and computes only the entries of L that are needed."""
+"""CDPruner for a CPU. It works in float32, and computes few more rows of L than it picks."""
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from tokensieve.reference._cosines import Picks
-from tokensieve.reference._dpp import extremes, item_by_item, parts
-from tokensieve.reference._dtypes import no_autocast, wide
-from tokensieve.reference.cdpruner import FLAT, usable
-from tokensieve.reference.fast import _greedy
+from tokensieve.reference._dpp import item_by_item, parts
+from tokensieve.reference._dtypes import wide
+from tokensieve.reference.cdpruner import FLAT
 from tokensieve.reference.fast._cosines import (
-    copies,
-    inverse_of,
-    matmul_dtype,
-    products,
+    Array,
+    as_array,
+    inverse_norms,
+    later_copies,
+    picks_of,
+    product,
+    row_products,
+    token_products,
 )
-from tokensieve.reference.fast._greedy import Kernel
+from tokensieve.reference.fast._greedy import Kernel, Tokens, greedy
 
 
 def select(
@@ -32,8 +34,22 @@ def select(
     split: bool,
 ) -> Picks:
     """Pick `[B, keep]` of `[B, N, D]`. A `[B, N]` `relevance` replaces `text` and `negate`."""
-    options = (relevance, relevance_weight, weighting, negate, split)
-    return select_with(_greedy.greedy, tokens, text, keep, *options)
+    order = np.empty((len(tokens), keep), np.int64)
+    with np.errstate(all="ignore"):
+        direction = _direction(text if relevance is None else None, tokens, negate)
+        for item, picks in enumerate(order):  # One item is widened at a time, to save memory.
+            whole = as_array(tokens[item])
+            for part, places in parts(len(whole), keep, split):
+                x, count = whole[part], places.stop - places.start
+                scales = inverse_norms(row_products(x, x))
+                if relevance is None:
+                    r = _scaled_cosines(x, scales, direction)
+                else:
+                    r = _supplied(as_array(relevance[item, part]), scales)
+                kernel = token_kernel(x, scales, r, relevance_weight, weighting, count)
+                picks[places] = greedy(kernel, count)
+                picks[places] += part.start
+    return picks_of(order, tokens.device)
 
 
 def select_ragged(*arguments: Any) -> Picks:
@@ -41,111 +57,77 @@ def select_ragged(*arguments: Any) -> Picks:
 
 
 def relevance(tokens: Tensor, text: Tensor | None, negate: bool) -> Tensor:
-    """`[B, N, D]` -> r `[B, N]` in [0, 1]. It is 0 for a zero or non-finite token."""
-    direction = _direction(text, tokens, negate)
-    scaled = [_scaled_cosines(x, _inverse_norms(x), direction) for x in map(_widened, tokens)]
-    return torch.stack(scaled).nan_to_num(0)
+    """Return the `[B, N]` relevance of `[B, N, D]`. It is 0 for a zero or non-finite token."""
+    with np.errstate(all="ignore"):
+        direction = _direction(text, tokens, negate)
+        items = map(as_array, tokens)
+        r = [_scaled_cosines(x, inverse_norms(row_products(x, x)), direction) for x in items]
+    return torch.as_tensor(np.nan_to_num(r), device=tokens.device)
 
 
 def greedy_map(kernel: Tensor, keep: int) -> Tensor:
-    """`[B, N, N]` -> `[B, keep]`, in the order picked."""
-    with no_autocast(kernel):
-        return _greedy.greedy(map(matrix_kernel, kernel), keep).contiguous()
-
-
-def select_with(
-    greedy: Callable[[Iterable[Kernel], int], Tensor],
-    tokens: Tensor,
-    text: Tensor | None,
-    keep: int,
-    relevance: Tensor | None = None,
-    relevance_weight: float = 0.5,
-    weighting: str = "blend",
-    negate: bool = False,
-    split: bool = False,
-) -> Picks:
-    """`select`, with a choice of the loop that picks."""
-    direction = _direction(text if relevance is None else None, tokens, negate)
-    order = tokens.new_empty((len(tokens), keep), dtype=torch.int64)
-    with no_autocast(tokens):
-        for part, places in parts(tokens.shape[1], keep, split):
-            given = [None] * len(tokens) if relevance is None else relevance[:, part]
-            kernels = (
-                token_kernel(item, r, relevance_weight, weighting, direction)
-                for item, r in zip(tokens[:, part], given, strict=True)
-            )
-            order[:, places] = part.start + greedy(kernels, places.stop - places.start)
-    return Picks(order.sort().values, order)
+    """Return `[B, keep]` picks for the `[B, N, N]` kernel matrices, in the order picked."""
+    with np.errstate(all="ignore"):
+        picks = [greedy(matrix_kernel(as_array(matrix), keep), keep) for matrix in kernel]
+    return kernel.new_tensor(picks, dtype=torch.int64)
 
 
 def token_kernel(
-    tokens: Tensor,
-    given: Tensor | None,
-    weight: float,
-    weighting: str,
-    direction: Tensor | None = None,
+    x: Array, scales: Array, r: Array, weight: float, weighting: str, keep: int
 ) -> Kernel:
-    """L for `[N, D]`, with r as `given` or from the text's `direction`."""
-    x = _widened(tokens).contiguous()
-    scales = _inverse_norms(x)
-    r = _scaled_cosines(x, scales, direction) if given is None else _supplied(given, scales)
-    x, scales, r = (values.to(matmul_dtype(x)) for values in (x, scales, r))
-
-    handicap = torch.zeros_like(r, dtype=torch.float64)
+    """Return L for `[N, D]` tokens, from their inverse norms and their relevance."""
+    copies, handicap = later_copies(x, r * (weight > 0)), None
     if weighting == "exp" and weight < 1:
-        handicap = weight / (1 - weight) * (extremes(r)[1].double() - r.double())
+        handicap = weight / (1 - weight) * (np.fmax.reduce(r) - r.astype(np.float64))
         weight = 0
+    # Kᵢⱼ is xᵢ·xⱼ times sᵢ·sⱼ·(1 − w + w·rᵢ·rⱼ), and that factor is a product of rank 2.
+    right = np.array([scales, scales * r])
+    left = right.T * np.array([1 - weight, weight], x.dtype)
 
-    def entries(at: Tensor | None, square: bool) -> Tensor:
-        whole = (x, scales, r)
-        left = whole if at is None else tuple(values.index_select(0, at) for values in whole)
-        right = left if square else whole
-        similarity = products(right[0], left[0]).mul_(right[1].outer(left[1]))
-        return similarity.mul_(right[2].outer(left[2]).mul_(weight).add_(1 - weight)).T
+    def entries(rows: Tokens, columns: Tokens) -> Array:
+        block = token_products(x[rows], x[columns])
+        block *= product(left[rows], right[:, columns])
+        return block
 
-    return Kernel(entries, usable(1 - weight + weight * r * r), handicap, copies(x, r))
-
-
-def matrix_kernel(matrix: Tensor) -> Kernel:
-    def entries(at: Tensor | None, square: bool) -> Tensor:
-        rows = matrix if at is None else matrix[at[:, None], at] if square else matrix[at]
-        return rows.to(diagonal.dtype)
-
-    diagonal = usable(matrix.diagonal().to(matmul_dtype(matrix)))
-    handicap = torch.zeros_like(diagonal, dtype=torch.float64)
-    return Kernel(entries, diagonal, handicap, copies(_widened(matrix), diagonal))
+    # Each product reads all of x, so the larger that is, the more rows are worth a guess.
+    batch = len(x) if len(x) <= min(2 * keep + 32, 256) else min(max(x.size >> 15, 32), 128)
+    return Kernel(entries, _usable(1 - weight + weight * r * r), handicap, copies, batch)
 
 
-def _direction(text: Tensor | None, tokens: Tensor, negate: bool) -> Tensor | None:
-    """The text's mean unit vector, `[D]`. A zero or non-finite row counts as zeros."""
+def matrix_kernel(matrix: Array, keep: int) -> Kernel:
+    def entries(rows: Tokens, columns: Tokens) -> Array:
+        return matrix[rows] if isinstance(columns, slice) else matrix[rows].take(columns, 1)
+
+    diagonal, n = _usable(matrix.diagonal().copy()), len(matrix)
+    batch = n if n * keep <= 400_000 else 64  # While the picks' rows fit the cache, no guess pays.
+    return Kernel(entries, diagonal, None, later_copies(matrix, diagonal), batch)
+
+
+def _direction(text: Tensor | None, tokens: Tensor, negate: bool) -> Array | None:
+    """Return the text's mean unit vector, `[D]`. A zero or non-finite row counts as zeros."""
     if text is None or not len(text):
         return None
-    rows = text.to(wide(tokens))
-    mean = (rows * _inverse_norms(rows)[:, None]).nan_to_num_(0).mean(0)
-    return -mean if negate else mean
+    rows = as_array(text.to(wide(tokens)))
+    scales = inverse_norms(row_products(rows, rows))
+    usable = scales > 0
+    return product(scales[usable], rows[usable]) / (-len(rows) if negate else len(rows))
 
 
-def _scaled_cosines(tokens: Tensor, scales: Tensor, direction: Tensor | None) -> Tensor:
-    """r, which is NaN where a token is zero or non-finite."""
-    cosines = 0 * scales
-    if direction is not None:  # Not a matmul, whose rounding depends on where a token stands.
-        cosines = torch.cat([(x * direction).sum(1) for x in tokens.split(64)]) * scales
-    low, high = extremes(cosines)
-    r = torch.where(high - low > FLAT, (cosines - low) / (high - low + FLAT), 1)
-    return r.masked_fill(scales.isnan(), torch.nan)
+def _scaled_cosines(x: Array, scales: Array, direction: Array | None) -> Array:
+    """Return r, which is NaN where a token is zero or non-finite."""
+    cosines = 0 * scales if direction is None else row_products(x, direction) * scales
+    low, high = np.fmin.reduce(cosines), np.fmax.reduce(cosines)
+    r: Array = (cosines - low) / (high - low + FLAT) if high - low > FLAT else 0 * scales + 1
+    return r
 
 
-def _supplied(r: Tensor, scales: Tensor) -> Tensor:
-    """The caller's r, or ones if it is constant. It is NaN where it or the token is unusable."""
-    r = r.to(scales.dtype)
-    unusable = scales.isnan() | ~r.isfinite()
-    low, high = extremes(r.masked_fill(unusable, torch.nan))
-    return torch.where(high > low, r, 1).masked_fill(unusable, torch.nan)
+def _supplied(r: Array, scales: Array) -> Array:
+    """Return the caller's r, or ones if it is constant. NaN marks an unusable token or value."""
+    r = r.astype(scales.dtype)
+    r = np.where(np.isfinite(r) & (scales > 0), r, np.nan)
+    return r if np.fmax.reduce(r) > np.fmin.reduce(r) else 0 * r + 1
 
 
-def _inverse_norms(rows: Tensor) -> Tensor:
-    return inverse_of(vector_norm(rows, dim=-1))
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(wide(tensor))
+def _usable(diagonal: Array) -> Array:
+    """Mark the tokens with a negative or non-finite diagonal entry as unusable."""
+    return np.where((diagonal >= 0) & (diagonal < np.inf), diagonal, np.nan)

@@ -3,12 +3,18 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from tokensieve.reference._cosines import MAX_NORM, Picks
-from tokensieve.reference._dtypes import no_autocast
 from tokensieve.reference.divprune import FAR
-from tokensieve.reference.fast import _cosines
+from tokensieve.reference.fast._cosines import (
+    Array,
+    as_array,
+    inverse_norms,
+    later_copies,
+    picks_of,
+    row_products,
+    token_products,
+)
 
 LEAST = 2e-6
 """Smaller distances are rounding noise in float32. They are raised to this, so that copies tie."""
@@ -16,49 +22,51 @@ NEAR = 1e-3
 """Tokens are searched for exact copies only if two of them are nearer than this."""
 NON_FINITE, PICKED = 0.0, -1.0
 """These take the place of a token's distance, and rank it after all the others."""
-STRIP = 256
-"""The matrix is computed this many columns at a time, from the diagonal down."""
+STRIP = 64
+"""The matrix is computed in strips of 1 to 4 times this many rows, from the diagonal on."""
 
 
 def select(tokens: Tensor, keep: int) -> Picks:
     """Pick `[B, keep]` of the `[B, N, D]` tokens. Only one item's matrix exists at a time."""
-    with no_autocast(tokens):
-        picks = [_picks(item, keep) for item in tokens]
-    order = tokens.new_tensor(picks, dtype=torch.int64)
-    return Picks(order.sort().values, order)
+    with np.errstate(all="ignore"):
+        picks = [_picks(as_array(tokens[item]), keep) for item in range(len(tokens))]
+    return picks_of(np.array(picks, np.int64), tokens.device)
 
 
-def _picks(tokens: Tensor, keep: int) -> list[int]:
-    x = tokens.to(_cosines.matmul_dtype(tokens)).contiguous()
-    norms = vector_norm(x, dim=1)
-    scales, finite = _cosines.inverse_of(norms), norms < MAX_NORM
-    distances = _distances(x, scales.nan_to_num(0).where(finite, torch.nan))
-    to_others = distances.fill_diagonal_(FAR).amin(1)
+def _picks(x: Array, keep: int) -> list[int]:
+    squares = row_products(x, x)
+    scales, finite = inverse_norms(squares), squares < MAX_NORM**2
+    distances = _distances(x, np.where(finite, np.fmax(scales, 0), np.nan))
+    diagonal = distances.reshape(-1)[:: len(x) + 1]
+    diagonal[:] = FAR
+    to_others = distances.min(1)
 
-    ceiling = torch.full_like(norms, FAR).where(finite, NON_FINITE)
+    nearest = np.where(finite, FAR, NON_FINITE).astype(x.dtype)
     # A product rounds by where a token stands, and could prefer a copy to its original.
-    if to_others.min() < NEAR and (labels := _cosines.copies(x, scales)) is not None:
-        by_label = labels.sort(stable=True)
-        ceiling[by_label.indices[1:][by_label.values.diff() == 0]] = LEAST
-    picks = [int(to_others.minimum(ceiling).argmax())]
+    if to_others.min() < NEAR:
+        nearest[later_copies(x, 0 * scales)] = LEAST
+    picks = [int(np.minimum(to_others, nearest).argmax())]
 
-    # The loop is in NumPy, whose calls cost a fifth of PyTorch's.
-    rows, nearest = distances.fill_diagonal_(PICKED).numpy(force=True), ceiling.numpy(force=True)
+    diagonal[:] = PICKED
     while len(picks) < keep:
-        picks.append(int(np.minimum(nearest, rows[picks[-1]], out=nearest).argmax()))
+        picks.append(int(np.minimum(nearest, distances[picks[-1]], out=nearest).argmax()))
     return picks
 
 
-def _distances(x: Tensor, scales: Tensor) -> Tensor:
+def _distances(x: Array, scales: Array) -> Array:
     """Return 1 − cosine for the `[N, D]` tokens, as a matrix that is symmetric to the bit.
 
     `scales` are their inverse norms. A token whose scale is NaN is `FAR` from every other.
     """
-    distances = x.new_empty(len(x), len(x))
-    for first in range(0, len(x), STRIP):
-        own = slice(first, first + STRIP)
-        strip = _cosines.products(x[first:], x[own]).mul_(scales[first:].outer(-scales[own]))
-        strip.add_(1).clamp_(min=LEAST).nan_to_num_(FAR)
-        strip[:STRIP] = strip[:STRIP].minimum(strip[:STRIP].T)
-        distances[first:, own], distances[own, first:] = strip, strip.T
+    distances = np.empty((len(x), len(x)), x.dtype)
+    width = min(max(len(x) // 4, STRIP), 4 * STRIP)
+    for first in range(0, len(x), width):
+        own = slice(first, first + width)
+        strip = token_products(x[own], x[first:])
+        strip *= scales[own, None] * scales[first:]
+        np.fmin(np.maximum(np.subtract(1, strip, strip), LEAST, out=strip), FAR, strip)
+        strip[:, :width] = np.minimum(strip[:, :width], strip[:, :width].T)
+        distances[own, first:] = strip
+        if len(below := strip[:, width:].T):  # PyTorch's threads share the slow, transposed copy.
+            torch.from_numpy(distances[first + width :, own]).copy_(torch.from_numpy(below))
     return distances

@@ -51,13 +51,11 @@ def test_the_replay_allows_a_near_tie():
 
 
 @pytest.mark.parametrize("weighting", ["blend", "exp"])
-def test_verify_refuses_blocks_that_are_not_certified(monkeypatch, weighting):
+def test_verify_refuses_rows_that_are_updated_wrongly(monkeypatch, weighting):
     tokens, text = astronaut(300)
     verify(tokens[None], text, 100, weighting=weighting, backend="auto")
-    steps = _greedy._certified_steps
-    monkeypatch.setattr(
-        _greedy, "_certified_steps", lambda *a: steps(*a[:5], (-torch.inf, 0), a[6])
-    )
+    shares = _greedy._shares
+    monkeypatch.setattr(_greedy, "_shares", lambda *a: 0.9 * shares(*a))
     with pytest.raises(ParityError, match="below the best gain"):
         verify(tokens[None], text, 100, weighting=weighting, backend="auto")
 

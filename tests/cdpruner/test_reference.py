@@ -1,9 +1,10 @@
 """Both references against the specification's equations, written out with nothing shared."""
 
-import functools
-import itertools
 import math
+import tracemalloc
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +14,7 @@ from tests.helpers import astronaut, randn
 from tokensieve import cdpruner
 from tokensieve.perf import data
 from tokensieve.reference import cdpruner as reference
-from tokensieve.reference.fast import _greedy
+from tokensieve.reference.fast import _cosines, _greedy
 from tokensieve.reference.fast import cdpruner as fast
 
 
@@ -38,11 +39,17 @@ def by_schur_complements(kernel, keep):
     return picks
 
 
-def blocks_of(candidates):
-    def loop(kernels, keep):
-        return torch.stack([_greedy.blocked(k, keep, candidates) for k in kernels])
+def in_batches(batch, function=fast.select):
+    """The CPU path with this many rows at a time, and with its guesses for a large problem."""
 
-    return functools.partial(fast.select_with, loop)
+    def loop(kernel, keep):
+        return _greedy.greedy(kernel._replace(batch=batch), keep)
+
+    def call(*arguments):
+        with mock.patch.object(fast, "greedy", loop), mock.patch.object(_greedy, "LARGE", 0):
+            return function(*arguments)
+
+    return call
 
 
 @given(
@@ -52,16 +59,33 @@ def blocks_of(candidates):
     w=st.sampled_from([0.25, 0.5, 0.9, 1]),
     weighting=st.sampled_from(["blend", "exp"]),
     negate=st.booleans(),
-    candidates=st.sampled_from([1, 2, 7, 64]),
+    batch=st.sampled_from([1, 2, 7, 64]),
 )
-def test_all_loops_follow_the_equations(n, channels, share, w, weighting, negate, candidates):
+def test_all_loops_follow_the_equations(n, channels, share, w, weighting, negate, batch):
     tokens, text = randn(n + 3, channels).double().split([n, 3])
     keep = math.ceil(n * share)
     expected = by_schur_complements(dpp_kernel(tokens, text, w, weighting, negate), keep)
-    for select in (reference.select, fast.select, blocks_of(candidates)):
+    for select in (reference.select, fast.select, in_batches(batch)):
         picks = select(tokens[None], text, keep, None, w, weighting, negate, False)
         assert picks.order[0].tolist() == expected
         assert picks.indices[0].tolist() == sorted(expected)
+
+
+@given(
+    rank=st.sampled_from([3, 40]),
+    keep=st.integers(1, 40),
+    w=st.sampled_from([0, 0.5, 1]),
+    weighting=st.sampled_from(["blend", "exp"]),
+    batch=st.sampled_from([1, 2, 9]),
+    faults=st.dictionaries(st.integers(1, 39), st.sampled_from([0, 1, 1, math.nan, math.inf])),
+)
+def test_the_guesses_keep_the_special_cases(rank, keep, w, weighting, batch, faults):
+    """A fault of 1 makes a token a copy of the one before it."""
+    tokens, text = randn(43, rank).double().split([40, 3])
+    for index, fault in sorted(faults.items()):
+        tokens[index] = tokens[index - 1] * fault
+    arguments = tokens[None], text, keep, None, w, weighting, False, False
+    assert torch.equal(in_batches(batch)(*arguments).order, reference.select(*arguments).order)
 
 
 def test_each_pick_raises_the_determinant_most():
@@ -77,18 +101,18 @@ def test_each_pick_raises_the_determinant_most():
 @given(
     st.lists(st.tuples(st.integers(0, 5), st.integers(0, 2)), min_size=1, max_size=30), st.data()
 )
-def test_blocks_settle_ties_as_the_plain_loop_does(tokens, data):
+def test_batches_settle_ties_as_the_plain_loop_does(tokens, data):
     """Scaled axes: all arithmetic is exact, and most gains tie."""
     factor = torch.stack([torch.eye(6)[axis] * length for axis, length in tokens])
     kernel, keep = factor @ factor.T, len(tokens)
-    picks = _greedy.blocked(fast.matrix_kernel(kernel), keep, data.draw(st.integers(1, 8)))
+    picks = in_batches(data.draw(st.integers(1, 8)), fast.greedy_map)(kernel[None], keep)[0]
     assert picks.tolist() == by_schur_complements(kernel, keep)
     assert reference.greedy_map(kernel[None], keep)[0].equal(picks)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
 @pytest.mark.parametrize(
-    "select", [reference.select, blocks_of(64), blocks_of(256)], ids=["plain", "64", "256"]
+    "select", [reference.select, fast.select, in_batches(7)], ids=["plain", "tuned", "7"]
 )
 def test_all_loops_give_the_official_order(select, dtype):
     for case in data.load("golden/cdpruner.pt"):
@@ -97,18 +121,56 @@ def test_all_loops_give_the_official_order(select, dtype):
         assert torch.equal(picks.order[0], case["picks"])
 
 
-def test_blocks_take_few_rounds_and_only_the_picks_rows():
-    tokens, text = astronaut()
-    kernel = fast.token_kernel(tokens, cdpruner.relevance(tokens, text), 0.5, "blend")
-    asked = []
+def products_of(tokens, text, keep):
+    """The shape of each block of L that the CPU path computes."""
+    shapes = []
 
-    def entries(at, square):
-        asked.append((len(at), square))
-        return kernel.entries(at, square)
+    def loop(kernel, keep):
+        def entries(*at):
+            shapes.append((block := kernel.entries(*at)).shape)
+            return block
 
-    _greedy.blocked(kernel._replace(entries=entries), 144, 128)
-    assert sum(square for _, square in asked) <= 12
-    assert sum(count for count, square in asked if not square) < 144
+        return _greedy.greedy(kernel._replace(entries=entries), keep)
+
+    with mock.patch.object(fast, "greedy", loop):
+        cdpruner.select(tokens, text, keep)
+    return shapes
+
+
+def test_a_photo_takes_few_products_and_under_half_of_the_matrix():
+    shapes = products_of(*astronaut(), 272)
+    assert len(shapes) <= 20
+    assert sum(map(math.prod, shapes)) < 0.4 * 1088**2
+
+
+def test_near_copies_do_not_fill_the_batches():
+    tokens, text = astronaut(128)
+    still = tokens.repeat(8, 1) + 0.02 * tokens.std() * randn(1024, 576)
+    rows = [rows for rows, columns in products_of(still, text, 100) if columns == 1024]
+    assert len(rows) <= 20
+    assert sum(rows) < 400
+
+
+@pytest.mark.parametrize(("outsider", "last"), [(0.001, 11), (0.5, 12)])
+def test_a_token_that_was_given_no_chance_still_wins(outsider, last):
+    """Eleven picks have a gain of 1, and the eleventh leaves token 11 with a gain of 0.1."""
+    kernel = torch.tensor([1.0] * 12 + [outsider] * 8).diag()
+    kernel[10, 11] = kernel[11, 10] = 0.9**0.5
+    assert in_batches(4, fast.greedy_map)(kernel[None], 12).tolist() == [[*range(11), last]]
+
+
+def test_a_very_large_product_is_the_matrix_product_under_autocast_too():
+    many = randn(1024, 2048)
+    with torch.autocast("cpu"):
+        products = _cosines.token_products(many[:256].numpy(), many.numpy())
+    expected = many[:256:50].double() @ many.double().T
+    np.testing.assert_allclose(products[::50], expected, rtol=1e-5, atol=1e-3)
+
+
+def test_only_whole_rows_count_as_copies():
+    rows = np.zeros((6, 20), np.float32)
+    rows[1, 19], rows[2, 19], rows[3, 0], rows[4, 19] = 1, 1, -0.0, 1
+    assert _cosines.later_copies(rows, np.array([0, 0, 0, 0, 7, np.nan])) == [2, 3]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -139,16 +201,17 @@ def test_coarse_matmuls_are_avoided():
     matmul = torch.backends.mkldnn.matmul
     previous, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
-        assert fast.token_kernel(tokens, None, 0.5, "blend").diagonal.dtype == torch.float64
-        assert torch.equal(cdpruner.select(tokens, text, 100), expected)
+        with mock.patch.object(torch, "mm", None):
+            assert torch.equal(cdpruner.select(tokens, text, 100), expected)
     finally:
         matmul.fp32_precision = previous
 
 
 def test_a_large_batch_is_worked_through_in_little_memory():
     tokens = randn(48, 256, 32)
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        cdpruner.select(tokens, None, 1)
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    assert 0 < max(itertools.accumulate(event.nbytes() for event in events)) < tokens.nbytes
+    tracemalloc.start()
+    try:
+        cdpruner.select(tokens, None, 2)
+        assert 0 < tracemalloc.get_traced_memory()[1] < tokens.nbytes / 4
+    finally:
+        tracemalloc.stop()

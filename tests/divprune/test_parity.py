@@ -55,7 +55,9 @@ def test_the_replay_allows_a_near_tie_and_no_more():
 def test_verify_refuses_distances_rounded_to_bfloat16(monkeypatch):
     tokens, exact = astronaut(300)[0][None], fast._distances
     verify(tokens, 100, backend="auto")
-    monkeypatch.setattr(fast, "_distances", lambda *a: exact(*a).bfloat16().float())
+    monkeypatch.setattr(
+        fast, "_distances", lambda *a: torch.tensor(exact(*a)).bfloat16().float().numpy()
+    )
     with pytest.raises(ParityError, match="nearer than the farthest"):
         verify(tokens, 100, backend="auto")
 
