@@ -1,8 +1,8 @@
 """EVS tuned for a CPU, where allocating a temporary costs more than the arithmetic on it.
 
 The video is processed in parts that stay in the cache, in one buffer that every part reuses. On a
-short clip the fixed cost of each PyTorch op then dominates, so the scores are ranked in NumPy,
-whose ops cost less. Other devices run the reference.
+short clip the fixed cost of each PyTorch op would dominate, so NumPy, whose ops cost less, ranks
+the scores and does all the work on the shortest clips. Other devices run the reference.
 """
 
 import math
@@ -15,7 +15,10 @@ from torch.linalg import vector_norm
 from tokensieve.reference import evs as reference
 from tokensieve.reference._dtypes import wide
 from tokensieve.reference._video import MIN_NORM, Selection
+from tokensieve.reference.fast._cosines import Array, as_array, row_products
 
+SHORT_CLIP = 200_000
+"""Up to this many elements, PyTorch's threads save less than its ops cost."""
 PART_ELEMENTS = 2**21
 LARGE_FRAME = 2**18
 """A frame of this many elements is worth ops of its own, in which each thread keeps to its rows."""
@@ -25,21 +28,31 @@ def select(tokens: Tensor, keep: int) -> Selection:
     """Keep the `keep` tokens of `[T, P, D]` that changed most since the frame before."""
     if not tokens.is_cpu:
         return reference.select(tokens, keep)
-    distance, norm = _distances(tokens)
-    norms = norm.numpy()
+    distances, norms = (_short_clip if tokens.numel() <= SHORT_CLIP else _distances)(tokens)
     if not MIN_NORM <= norms.min() <= norms.max() < np.inf:  # A token is zero, or is not finite.
-        return reference.pick(reference.with_special_cases(distance.square() / 2, norm), keep)
+        change, norm = torch.from_numpy(distances).square() / 2, torch.from_numpy(norms)
+        return reference.pick(reference.with_special_cases(change, norm), keep)
 
     # Frame 0 is always kept. The change grows with the distance, so either gives the same order.
-    per_frame = tokens.shape[1]
-    order = np.argsort(-distance.numpy(), axis=None, kind="stable")
-    mask = np.zeros(norms.shape, bool)
-    mask[0] = mask[1:].flat[order[: keep - per_frame]] = True
-    parts = mask, np.flatnonzero(mask), mask.sum(1, dtype=np.int64)
-    return Selection(*map(torch.from_numpy, parts))
+    per_frame = norms.shape[1]
+    order = (-distances).argsort(axis=None, kind="stable")
+    flat = np.zeros(norms.size, bool)
+    flat[:per_frame] = flat[per_frame:][order[: keep - per_frame]] = True
+    mask = flat.reshape(norms.shape)
+    return Selection(*map(torch.from_numpy, (mask, flat.nonzero()[0], mask.sum(1, np.int64))))
 
 
-def _distances(tokens: Tensor) -> tuple[Tensor, Tensor]:
+def _short_clip(tokens: Tensor) -> tuple[Array, Array]:
+    """Return what `_distances` does, computed in NumPy."""
+    x = as_array(tokens)
+    with np.errstate(all="ignore"):
+        norms = np.sqrt(row_products(x, x))
+        unit = x / norms[..., None]
+        steps = unit[1:] - unit[:-1]
+        return np.sqrt(row_products(steps, steps)), norms
+
+
+def _distances(tokens: Tensor) -> tuple[Array, Array]:
     """Return the `[T − 1, P]` distances between successive unit tokens, and the `[T, P]` norms."""
     frames, per_frame, width = tokens.shape
     is_large = per_frame * width >= LARGE_FRAME and frames > 1
@@ -47,33 +60,39 @@ def _distances(tokens: Tensor) -> tuple[Tensor, Tensor]:
     places = math.ceil(per_frame / math.ceil(held * per_frame * width / PART_ELEMENTS))
     buffer = tokens.new_empty((held, places, width), dtype=wide(tokens))
     if places == per_frame:
-        return measure(tokens, buffer)
-    parts = (measure(x, buffer[:, : x.shape[1]]) for x in tokens.split(places, dim=1))
-    distances, norms = zip(*parts, strict=True)
-    return torch.cat(distances, 1), torch.cat(norms, 1)
+        distance, norm = measure(tokens, buffer)
+    else:
+        parts = (measure(x, buffer[:, : x.shape[1]]) for x in tokens.split(places, dim=1))
+        distance, norm = (torch.cat(field, 1) for field in zip(*parts, strict=True))
+    return distance.numpy(), norm.numpy()[..., 0]
 
 
 def _all_frames_at_once(tokens: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
-    norm = _normalize(tokens, unit)
-    return vector_norm(unit.diff(dim=0), dim=-1), norm
+    x, norm = _with_norms(tokens, unit)
+    return vector_norm(torch.div(x, norm, out=unit).diff(dim=0), dim=-1), norm
 
 
 def _frame_by_frame(tokens: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor]:
-    (before, unit), (first, *rest) = buffer, tokens
-    distances, norms = [], [_normalize(first, before)]
+    (before, unit), (first, *rest) = buffer.unbind(), tokens.unbind()
+    x, norm = _with_norms(first, before)
+    torch.div(x, norm, out=before)
+    distances, norms = [], [norm]
     for frame in rest:
-        norms.append(_normalize(frame, unit))
-        distances.append(vector_norm(before.sub_(unit), dim=-1))
+        x, norm = _with_norms(frame, unit)
+        if frame is rest[-1]:  # No later frame needs its unit tokens, so they are not stored.
+            before.addcdiv_(x, norm, value=-1)
+        else:
+            before.sub_(torch.div(x, norm, out=unit))
+        distances.append(vector_norm(before, dim=-1))
+        norms.append(norm)
         before, unit = unit, before
     return torch.stack(distances), torch.stack(norms)
 
 
-def _normalize(tokens: Tensor, unit: Tensor) -> Tensor:
-    """Write the tokens at unit length into `unit`, and return their norms.
+def _with_norms(tokens: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the tokens, copied into `buffer` if they must be converted, and their norms.
 
     A CPU sums every contiguous row in the same order, so a repeated token gets the same bits.
     """
-    x = tokens if tokens.dtype == unit.dtype and tokens.stride(-1) == 1 else unit.copy_(tokens)
-    norm: Tensor = vector_norm(x, dim=-1, keepdim=True)
-    torch.div(x, norm, out=unit)
-    return norm.squeeze(-1)
+    x = tokens if tokens.dtype == buffer.dtype and tokens.stride(-1) == 1 else buffer.copy_(tokens)
+    return x, vector_norm(x, dim=-1, keepdim=True)

@@ -1,7 +1,8 @@
 """This module has the L1 distances and the forecast, tuned for CPUs.
 
-The distances convert one part of a stream at a time to float32, in two buffers that stay in the
-CPU's cache. The forecast works in place on its result, so it makes no temporary.
+The distances take one part of a stream at a time, in float32 buffers that stay in the CPU's cache.
+On other devices they run the reference. The forecast works in place on its result, so it makes no
+temporary.
 """
 
 from collections.abc import Sequence
@@ -16,21 +17,27 @@ PART = 2**19  # Smaller parts lose more to PyTorch's calls than they win in the 
 
 
 def relative_l1(current: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
-    sums = _sums(current, previous, with_current=False)
-    return sums[0] / sums[1]
+    if not current[0].is_cpu:
+        return reference.relative_l1(current, previous)
+    change, size, _ = _sums(current, previous, with_current=False)
+    return current[0].new_tensor(change, dtype=wide(*current, *previous)).div_(size)
 
 
 def l1_sums(
     current: Sequence[Tensor], previous: Sequence[Tensor], copy: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    return _sums(current, previous, with_current=True), reference.snapshot(current) if copy else []
+    if not current[0].is_cpu:
+        return reference.l1_sums(current, previous, copy)
+    sums = _sums(current, previous, with_current=True)
+    result = current[0].new_tensor(sums, dtype=wide(*current, *previous))
+    return result, reference.snapshot(current) if copy else []
 
 
 def residual_sums(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], previous: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     residuals = reference.first_block_residuals(outputs, inputs)
-    return _sums(residuals, previous, with_current=True), residuals
+    return l1_sums(residuals, previous, False)[0], residuals
 
 
 def apply_forecast(
@@ -61,17 +68,25 @@ def apply_forecast(
     return results
 
 
-def _sums(current: Sequence[Tensor], previous: Sequence[Tensor], with_current: bool) -> Tensor:
-    largest = max(1, *(x.numel() for x in current))
-    size = min(largest, PART) if current[0].is_cpu else largest
-    buffers = current[0].new_empty((2, size), dtype=wide(*current, *previous)).unbind()
-    sums = []
-    for x, y in zip(current, previous, strict=True):
-        for a, b in zip(x.flatten().split(size), y.flatten().split(size), strict=True):
-            now, before = buffers if a.numel() == size else (z[: a.numel()] for z in buffers)
-            sums += [now.copy_(a).sub_(before.copy_(b)).abs_().sum(), before.abs_().sum()]
+def _sums(current: Sequence[Tensor], previous: Sequence[Tensor], with_current: bool) -> list[float]:
+    """Return Σ|current − previous|, Σ|previous| and, if asked, Σ|current|.
+
+    The parts are added in float64, or thousands of them would add an error of their own.
+    """
+    dtype, size = wide(*current, *previous), min(max(map(Tensor.numel, current)), PART)
+    is_wide = all(x.dtype == dtype for x in (*current, *previous))
+    buffers = [current[0].new_empty(size, dtype=dtype) for _ in range(1 if is_wide else 2)]
+    change = before = now = 0.0
+    for x, y in zip(map(Tensor.flatten, current), map(Tensor.flatten, previous), strict=True):
+        parts = zip(x.split(size), y.split(size), strict=True) if x.numel() > size else [(x, y)]
+        for a, b in parts:
+            own = buffers if a.numel() == size else [z[: a.numel()] for z in buffers]
+            if is_wide:
+                change += torch.sub(a, b, out=own[0]).abs_().sum().item()
+                before += torch.abs(b, out=own[0]).sum().item()
+            else:
+                change += own[0].copy_(a).sub_(own[1].copy_(b)).abs_().sum().item()
+                before += own[1].abs_().sum().item()
             if with_current:
-                sums.append(now.copy_(a).abs_().sum())
-    # In float64, or thousands of parts would add an error of their own.
-    parts = torch.stack(sums).view(-1, 3 if with_current else 2)
-    return parts.sum(0, dtype=torch.float64 if parts.is_cpu else None).to(parts.dtype)
+                now += own[0].copy_(a).abs_().sum().item()
+    return [change, before, now]

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,20 +21,26 @@ from tokensieve.reference.fast import evs as fast
     odd_token=st.sampled_from([None, 0, torch.nan, torch.inf]),
     part=st.sampled_from([1, 200, 2**20]),
     large=st.sampled_from([1, 2**18]),
+    short=st.sampled_from([0, 0, 2**17]),
     share=st.floats(0, 1),
 )
-def test_any_shape_strides_and_part_size(shape, dtype, layout, odd_token, part, large, share):
+def test_any_shape_strides_and_part_size(
+    shape, dtype, layout, odd_token, part, large, short, share
+):
     frames, per_frame, _ = shape
     tokens = randn(*shape).to(dtype)
     tokens[-1, ::2] = tokens[frames // 2, ::2].clone()
     if odd_token is not None:
         tokens[frames // 2, -1] = odd_token
     keep = per_frame + round(share * (frames - 1) * per_frame)
-    with mock.patch.multiple(fast, PART_ELEMENTS=part, LARGE_FRAME=large):
+    with mock.patch.multiple(fast, PART_ELEMENTS=part, LARGE_FRAME=large, SHORT_CLIP=short):
         require_selection(tokens, evs.select(relaid(tokens, *layout), keep=keep), keep)
 
 
-def test_a_video_that_alternates_between_two_frames_ties_exactly():
+@pytest.mark.parametrize(("short", "large"), [(2**17, 1), (0, 1), (0, 2**18)])
+def test_a_video_that_alternates_between_two_frames_ties_exactly(monkeypatch, short, large):
+    monkeypatch.setattr(fast, "SHORT_CLIP", short)
+    monkeypatch.setattr(fast, "LARGE_FRAME", large)
     tokens = randn(2, 5, 37).repeat(4, 1, 1)
     for keep in (6, 14, 23):
         expected = evs.select(tokens.double(), keep=keep, backend="reference")
