@@ -136,21 +136,6 @@ def test_greedy_map_takes_strided_kernels_of_any_scale(device, backend, scale):
     assert_same([cdpruner.greedy_map(strided, 40, backend=backend)], [expected])
 
 
-def test_inputs_are_detached_and_left_alone(device, backend):
-    inputs = [
-        *astronaut(10, 16, device),
-        torch.eye(5, device=device),
-        torch.rand(10, device=device),
-    ]
-    before = [x.clone() for x in inputs]
-    tokens, text, kernel, r = (x.requires_grad_() for x in inputs)
-    assert not cdpruner.relevance(tokens, text, backend=backend).requires_grad
-    cdpruner.select(tokens, text, 4, backend=backend)
-    cdpruner.select([tokens], None, 4, relevance=[r], backend=backend)
-    cdpruner.greedy_map(kernel, 3, backend=backend)
-    assert_same(inputs, before)
-
-
 @pytest.mark.parametrize("n", [40, 300])
 def test_the_default_dtype_and_autocast_change_nothing(device, backend, n):
     tokens, text = astronaut(n, 64, device)
@@ -164,37 +149,6 @@ def test_the_default_dtype_and_autocast_change_nothing(device, backend, n):
         )
 
     assert_ignores_global_modes(run, device)
-
-
-def test_opcheck(device, backend):
-    tokens, text = astronaut(12, 8, device)
-    batch, options = tokens.view(6, 2, 8).transpose(0, 1), (0.5, "exp", False, True)
-    for name, arguments in {
-        "select": (batch, text, 3, None, *options),
-        "select_ragged": (tokens, [5, 7], None, [2, 3], tokens[:, 0], *options),
-        "relevance": (batch, text, True),
-        "greedy_map": (batch @ batch.mT, 3),
-    }.items():
-        op = getattr(torch.ops.tokensieve, f"cdpruner_{name}").default
-        assert set(torch.library.opcheck(op, (*arguments, backend)).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_every_function_traces_into_one_graph(device, backend, dynamic):
-    def prune(tokens, text):
-        keep = cdpruner.keep_count(tokens.shape[0], 75)
-        r = cdpruner.relevance(tokens, text, backend=backend)
-        return (
-            tokens[cdpruner.select(tokens, text, keep, weighting="exp", backend=backend)],
-            cdpruner.greedy_map(tokens @ tokens.T, keep, backend=backend),
-            *cdpruner.select([tokens, tokens[3:]], None, 2, relevance=[r, r[3:]], backend=backend),
-        )
-
-    torch.compiler.reset()
-    traced = torch.compile(prune, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for n in (10, 21):
-        inputs = astronaut(n, 16, device)
-        assert_same(traced(*inputs), prune(*inputs))
 
 
 def huge(*shape):

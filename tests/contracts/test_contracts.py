@@ -46,6 +46,8 @@ def test_inputs_are_detached_and_left_alone_and_global_modes_change_nothing(
     finally:
         torch.set_default_dtype(torch.float32)
     assert_same(tensors_in(inputs), tensors_in(inputs_of(algorithm, device)))
+    with torch.device("meta"):
+        assert_same(call(algorithm, inputs, backend), expected)
 
 
 class Calls(TorchDispatchMode):

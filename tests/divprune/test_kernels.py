@@ -47,11 +47,3 @@ def test_offsets_past_two_billion(device, axis):
     tokens = torch.empty_strided((3, 3, 3), strides, dtype=torch.float16, device=device)
     tokens.copy_(randn(3, 3, 3))
     assert_same(order_of(tokens, 3, "triton"), order_of(tokens.contiguous(), 3, "reference"))
-
-
-def test_the_triton_path_never_calls_pytorchs(device, monkeypatch):
-    tokens = randn(9, 8).to(device)
-    expected = divprune.select(tokens, 4, backend="reference")
-    monkeypatch.delattr("tokensieve.reference.divprune.cosine_distances")
-    monkeypatch.delattr("tokensieve.reference.fast.divprune._picks")
-    assert torch.equal(divprune.select(tokens, 4, backend="triton"), expected)

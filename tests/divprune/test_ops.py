@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DTYPES, assert_ignores_global_modes, assert_same, astronaut, randn, relaid
+from tests.helpers import DTYPES, astronaut, randn, relaid
 from tokensieve import divprune
 from tokensieve.perf.suites.divprune.parity import order_of, verify
 from tokensieve.reference.fast import divprune as fast
@@ -99,23 +99,6 @@ def test_the_cpu_path_in_strips_of_uneven_width(monkeypatch):
 def test_the_result_has_the_leading_dimensions(device, backend, shape, keep):
     picks = divprune.select(randn(*shape).to(device).requires_grad_(), keep, backend=backend)
     assert (picks.shape, picks.dtype) == ((*shape[:-2], keep), torch.int64)
-
-
-def test_global_modes_change_nothing(device, backend):
-    tokens = astronaut(60)[0].to(device)
-    assert_ignores_global_modes(lambda: [divprune.select(tokens, 20, backend=backend)], device)
-    expected = divprune.select(tokens, 20, backend=backend)
-    with torch.device("meta"):
-        assert torch.equal(divprune.select(tokens, 20, backend=backend), expected)
-
-
-def test_the_op_is_registered_and_traces_into_one_graph(device, backend):
-    tokens = randn(2, 9, 8).to(device)
-    torch.library.opcheck(torch.ops.tokensieve.divprune_select, (tokens, 3, backend))
-    torch.compiler.reset()
-    traced = torch.compile(divprune.select, fullgraph=True, dynamic=True, backend="aot_eager")
-    for x, keep in ((tokens, 3), (tokens[:, :7], 4)):
-        assert_same([traced(x, keep, backend=backend)], [divprune.select(x, keep, backend=backend)])
 
 
 @pytest.mark.parametrize(

@@ -85,14 +85,6 @@ def test_offsets_past_32_bits(device, strides):
     assert_same(evs.select(tokens, keep=6, backend="triton"), reference.select(small.double(), 6))
 
 
-def test_the_triton_path_never_calls_the_reference(device, monkeypatch):
-    tokens = bunny(3, 6, 16).to(device)
-    expected = evs.select(tokens, 0.5, backend="reference")
-    for name in ("evs.changes", "evs.selection_of"):
-        monkeypatch.delattr(f"tokensieve.reference.{name}")
-    assert_same(evs.select(tokens, 0.5, backend="triton"), expected)
-
-
 @pytest.mark.interpreter
 @pytest.mark.parametrize("frames", [1, 2, 7, 12, 32])
 def test_the_h100s_configs_read_the_input_little_more_than_once(frames):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.helpers import DTYPES, assert_ignores_global_modes, assert_same, bunny, randn
+from tests.helpers import DTYPES, assert_same, bunny, randn
 from tokensieve import evs, vidcom2
 from tokensieve.reference import evs as reference
 
@@ -89,37 +89,6 @@ def test_an_empty_video_gives_empty_results(device, backend, shape, amount):
     mask, indices, counts = selection
     assert (mask.shape, indices.tolist(), counts.tolist()) == (shape[:2], [], [0] * shape[0])
     assert type(selection) is evs.Selection is vidcom2.Selection
-
-
-def test_inputs_are_left_alone_and_global_modes_change_nothing(device, backend):
-    tokens = bunny(3, 5, 16).to(device).requires_grad_()
-    assert_ignores_global_modes(lambda: evs.select(tokens, 0.5, backend=backend), device)
-    assert torch.equal(tokens.cpu(), bunny(3, 5, 16))
-
-
-def test_opcheck(device, backend):
-    arguments = bunny(4, 3, 12).to(device).transpose(0, 1), 7, backend
-    results = torch.library.opcheck(torch.ops.tokensieve.evs_select.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_every_function_traces_into_one_graph(device, backend, dynamic):
-    def prune(tokens, q):
-        frames, per_frame, _ = tokens.shape
-        rows = tokens.flatten(0, 1)
-        return (
-            rows[evs.select(tokens, q, backend=backend).indices],
-            rows[evs.select(tokens, keep=per_frame + 2, backend=backend).indices],
-            rows[: evs.compute_retained_tokens_count(per_frame, frames, q)],
-            evs.compute_retention_mask(rows, [frames, per_frame, 1], 1, q, backend=backend),
-        )
-
-    torch.compiler.reset()
-    traced = torch.compile(prune, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for shape, q in [((4, 5, 12), 0.5), ((3, 10, 12), 0.9)]:
-        tokens = bunny(*shape).to(device)
-        assert_same(traced(tokens, q), prune(tokens, q))
 
 
 @pytest.mark.parametrize(

@@ -80,16 +80,6 @@ def test_a_pass_moves_each_tensor_once(name):
     assert moved / sum(x.nbytes for x in a) == pytest.approx(PASSES[name].moves, abs=0.01)
 
 
-def test_the_triton_path_never_calls_the_reference(device, monkeypatch):
-    for name in ("wide", "_l1_sums", "vector_norm"):
-        monkeypatch.delattr(f"tokensieve.reference.step_cache.{name}")
-    x = torch.ones(2, 4, device=device)
-    results = [
-        PASSES[name].ours([x * 3], [x], "triton") for name in ("relative_l1", "magnitude_ratio")
-    ]
-    assert results == [2, 3]
-
-
 WITH_OWN = {"residual_sums", "apply_forecast"}  # These also take a cache's contiguous residuals.
 
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DTYPES, assert_ignores_global_modes, assert_same, chi_square_p, relaid
+from tests.helpers import DTYPES, assert_same, chi_square_p, relaid
 from tokensieve import text_diffusion
 from tokensieve.perf.suites.text_diffusion import TAIL_CLASSES, TAIL_SHARE, logits, long_tail
 from tokensieve.perf.suites.text_diffusion.parity import verify_step
@@ -189,39 +189,6 @@ def test_nothing_to_do(device, backend, shape):
     _, step = run(torch.zeros(*shape, 5, device=device), backend)
     assert [part.shape for part in step] == [shape, shape, shape, shape[:1]]
     assert step.done.all()
-
-
-def test_it_ignores_global_modes_and_gradients(device, backend):
-    x = logits((1, 2, 9), device).requires_grad_()
-    assert_ignores_global_modes(lambda: run(x, backend, temperature=1.0, top_p=0.9)[1], device)
-
-
-def test_it_passes_opcheck_and_traces_into_one_graph(device, backend):
-    x, seeds = logits((2, 1, 9), device), torch.arange(2, device=device)
-    arguments = x, None, 8, seeds, 1, None, 1, None, 0.5, 1.0, 3, None, "margin", 0.0, None, None
-    torch.library.opcheck(
-        torch.ops.tokensieve.text_diffusion_step,
-        (
-            torch.full((2, 1), 8, device=device),
-            *arguments,
-            False,
-            None,
-            seeds / 2,
-            None,
-            None,
-            backend,
-        ),
-        test_utils=("test_schema", "test_faketensor"),
-    )
-
-    def call():
-        tokens, step = run(
-            x, backend, temperature=1.0, top_k=3, reveal_counts=seeds, threshold=seeds / 2
-        )
-        return tokens, *step
-
-    torch.compiler.reset()
-    assert_same(torch.compile(call, fullgraph=True, backend="aot_eager")(), call())
 
 
 @pytest.mark.parametrize("cut", ["top-k", "top-p", "both"])

@@ -183,18 +183,6 @@ def everything(canvas, c, u, counts, index, backend):
     return canvas, scores
 
 
-def test_logits_are_detached_and_left_alone(device, backend):
-    c, u = (x.clone() for x in logits((1, 2, 2, 21), device))
-    c[..., 3] = torch.inf
-    before = c.clone(), u.clone()
-    counts = torch.ones(1, dtype=torch.int64, device=device)
-    _, scores = everything(
-        masked(device, 1, 2, 2), c.requires_grad_(), u.requires_grad_(), counts, 1, backend
-    )
-    assert not scores.requires_grad
-    assert_same((c, u), before)
-
-
 def test_the_default_dtype_and_inference_mode_change_nothing(device, backend):
     c, u = logits((1, 2, 3, 21), device)
     counts = torch.tensor([2], device=device)
@@ -208,36 +196,3 @@ def test_the_default_dtype_and_inference_mode_change_nothing(device, backend):
         )
 
     assert_ignores_global_modes(run, device)
-
-
-def test_opcheck(device, backend):
-    c, u = logits((1, 2, 2, 21), device)
-    canvas, one = masked(device, 1, 2, 2), torch.ones(1, dtype=torch.int64, device=device)
-    noise = torch.rand(c.shape, device=device)
-    settings = 2.0, 0.0, 3, 5.0, 5.0, None, one / 2, None, None
-    for name, arguments in {
-        "step": (canvas, c, u, MASK, one, one, 0, one, one, one, None, *settings),
-        "predict_tokens_with_scoring": (c, u, MASK, 2.0, 1.0, 3, noise),
-        "apply_reveal": (canvas, canvas * 0, c[..., 0], 2, MASK, 5.0, 5.0, noise[..., 0]),
-    }.items():
-        op = getattr(torch.ops.tokensieve, f"unmask_{name}").default
-        assert set(torch.library.opcheck(op, (*arguments, backend)).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_every_op_traces_into_one_graph(device, backend, dynamic):
-    def run(canvas, c, u, counts, index):
-        everything(canvas, c, u, counts, index, backend)
-        pair = unmask.predict_tokens_with_scoring(c, u, MASK, 2, 1, backend=backend)
-        return unmask.apply_reveal(canvas, *pair, 1, MASK, 5, 5, backend=backend)
-
-    torch.compiler.reset()
-    traced = torch.compile(run, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for frames in (3, 4):
-        c, u = (x.clone() for x in logits((2, 2, frames, 21), device))
-        canvases = masked(device, 2, 2, frames), masked(device, 2, 2, frames)
-        for call, canvas in zip((traced, run), canvases, strict=True):
-            torch.manual_seed(0)
-            call(canvas, c, u, torch.tensor([1, 2], device=device), frames - 1)
-        assert_same(canvases[:1], canvases[1:])
-        assert (canvases[0] != MASK).sum() > 6
