@@ -159,7 +159,8 @@ def confidence_of(tokens: Tensor, x: Tensor, p: Tensor, score: str) -> Tensor:
         first, second = p.topk(2).values.unbind(-1)
         return first - second
     if score == "entropy":
-        return p.xlogy(p).sum(-1)
+        # The order of a sum depends on the batch, and in float64 that hardly ever shows.
+        return p.xlogy(p).sum(-1, dtype=torch.float64).to(p.dtype)
     return (x.softmax(-1) if score == "untempered" else p).gather(-1, tokens[..., None])[..., 0]
 
 

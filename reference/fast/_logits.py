@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tokensieve.reference._dtypes import wide
 from tokensieve.reference._masked import is_allowed
 from tokensieve.reference._settings import Setting, factors, temperatures
 
@@ -22,11 +21,14 @@ def parts(
     """
     if isinstance(guidance, Tensor) or isinstance(temperature, Tensor):
         rows = wanted.nonzero().split(wanted.flatten(1).sum(1).tolist())
-        scales = torch.as_tensor(factors(guidance, logits), dtype=wide(logits))
+        settings = (guidance, factors), (temperature, temperatures)
         columns = (
-            x.flatten().expand(len(rows)) for x in (scales, temperatures(temperature, logits))
+            torch.as_tensor(clamped(x, logits)).flatten().tolist()
+            if isinstance(x, Tensor)
+            else [x] * len(rows)
+            for x, clamped in settings
         )
-        groups = list(zip(rows, *(column.tolist() for column in columns), strict=True))
+        groups = list(zip(rows, *columns, strict=True))
     else:
         groups = [(wanted.nonzero(), guidance, temperature)]
     size = max(CACHED_LOGITS // logits.shape[-1], 1)
