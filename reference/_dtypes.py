@@ -8,7 +8,7 @@ from torch import Tensor
 
 def wide(*tensors: Tensor) -> torch.dtype:
     """Return float64 if any of the tensors has that dtype, and otherwise float32."""
-    return torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
+    return torch.float64 if torch.float64 in [x.dtype for x in tensors] else torch.float32
 
 
 def no_autocast(tensor: Tensor) -> AbstractContextManager[object]:

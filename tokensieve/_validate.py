@@ -21,7 +21,7 @@ MAX_CHANNELS = 65_536  # Some kernels hold a whole row in one program.
 MAX_INT32, MAX_INT64 = 2**31 - 1, 2**63 - 1
 
 _BACKENDS = ("auto", "triton", "reference")
-_KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _INDICES = (torch.int64, torch.int32)
 
 
@@ -37,7 +37,7 @@ def floats(name: str, value: object, layout: str, backend: str) -> None:
     """
     backend_name(backend)
     found = tensor(name, value, layout)
-    if found.dtype in _KERNEL_FLOATS:
+    if found.dtype in FLOATS:
         return
     if found.dtype != torch.float64 or uses_triton(found.device, backend):
         raise TypeError(

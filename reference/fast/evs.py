@@ -17,7 +17,7 @@ from tokensieve.reference._dtypes import wide
 from tokensieve.reference._video import MIN_NORM, Selection
 from tokensieve.reference.fast._cosines import Array, as_array, row_products
 
-SHORT_CLIP = 200_000
+SHORT_CLIP = 600_000
 """Up to this many elements, PyTorch's threads save less than its ops cost."""
 PART_ELEMENTS = 2**21
 LARGE_FRAME = 2**18
@@ -28,28 +28,50 @@ def select(tokens: Tensor, keep: int) -> Selection:
     """Keep the `keep` tokens of `[T, P, D]` that changed most since the frame before."""
     if not tokens.is_cpu:
         return reference.select(tokens, keep)
-    distances, norms = (_short_clip if tokens.numel() <= SHORT_CLIP else _distances)(tokens)
-    if not MIN_NORM <= norms.min() <= norms.max() < np.inf:  # A token is zero, or is not finite.
-        change, norm = torch.from_numpy(distances).square() / 2, torch.from_numpy(norms)
-        return reference.pick(reference.with_special_cases(change, norm), keep)
+    frames, per_frame, _ = tokens.shape
+    count = keep - per_frame  # Frame 0 is always kept.
+    if tokens.numel() > SHORT_CLIP or (order := _order_of_a_short_clip(tokens, count)) is None:
+        distances, norms = _distances(tokens)
+        if not _are_ordinary(norms):
+            change, norm = torch.from_numpy(distances).square() / 2, torch.from_numpy(norms)
+            return reference.pick(reference.with_special_cases(change, norm), keep)
+        order = (-distances).argsort(axis=None, kind="stable")  # The change grows with them.
 
-    # Frame 0 is always kept. The change grows with the distance, so either gives the same order.
-    per_frame = norms.shape[1]
-    order = (-distances).argsort(axis=None, kind="stable")
-    flat = np.zeros(norms.size, bool)
-    flat[:per_frame] = flat[per_frame:][order[: keep - per_frame]] = True
-    mask = flat.reshape(norms.shape)
+    flat = np.zeros(frames * per_frame, bool)
+    flat[:per_frame] = flat[per_frame:][order[:count]] = True
+    mask = flat.reshape(frames, per_frame)
     return Selection(*map(torch.from_numpy, (mask, flat.nonzero()[0], mask.sum(1, np.int64))))
 
 
-def _short_clip(tokens: Tensor) -> tuple[Array, Array]:
-    """Return what `_distances` does, computed in NumPy."""
-    x = as_array(tokens)
+def _are_ordinary(norms: Array) -> bool:
+    """Return whether no token is zero, and all are finite."""
+    return bool(MIN_NORM <= norms.min() <= norms.max() < np.inf)
+
+
+def _order_of_a_short_clip(tokens: Tensor, count: int) -> Array | None:
+    """Order the tokens after frame 0 so that the `count` which changed most come first.
+
+    A cosine takes one read and no write, but rounds small changes away. So the tokens whose cosines
+    are too near the last one taken are ordered by their distances. Special tokens give None.
+    """
+    _, per_frame, width = tokens.shape
+    x = as_array(tokens).reshape(-1, width)
     with np.errstate(all="ignore"):
         norms = np.sqrt(row_products(x, x))
-        unit = x / norms[..., None]
-        steps = unit[1:] - unit[:-1]
-        return np.sqrt(row_products(steps, steps)), norms
+    if not _are_ordinary(norms):
+        return None
+    cosines = row_products(x[per_frame:], x[:-per_frame]) / (norms[per_frame:] * norms[:-per_frame])
+    order = cosines.argsort()
+    if 0 < count < len(order):
+        ranked, error = cosines[order], (width + 1000) * 2.0**-26
+        first, last = ranked.searchsorted((ranked[count] - error, ranked[count - 1] + error))
+        if first < count < last:
+            near = np.sort(order[first:last])
+            steps = (
+                x[near + per_frame] / norms[near + per_frame, None] - x[near] / norms[near, None]
+            )
+            order[first:last] = near[(-row_products(steps, steps)).argsort(kind="stable")]
+    return order
 
 
 def _distances(tokens: Tensor) -> tuple[Array, Array]:

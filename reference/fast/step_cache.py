@@ -5,22 +5,27 @@ On other devices they run the reference. The forecast works in place on its resu
 temporary.
 """
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tokensieve.reference import step_cache as reference
 from tokensieve.reference._dtypes import wide
+from tokensieve.reference.fast._cosines import as_array
 
 PART = 2**19  # Smaller parts lose more to PyTorch's calls than they win in the cache.
+SMALL = 2**15  # Up to this many values, NumPy's cheaper calls win more than its slower sums lose.
 
 
 def relative_l1(current: Sequence[Tensor], previous: Sequence[Tensor]) -> Tensor:
     if not current[0].is_cpu:
         return reference.relative_l1(current, previous)
     change, size, _ = _sums(current, previous, with_current=False)
-    return current[0].new_tensor(change, dtype=wide(*current, *previous)).div_(size)
+    ratio = change / size if size else change * math.inf  # As in PyTorch, 0 / 0 is NaN.
+    return torch.scalar_tensor(ratio, dtype=wide(*current, *previous), device="cpu")
 
 
 def l1_sums(
@@ -73,7 +78,9 @@ def _sums(current: Sequence[Tensor], previous: Sequence[Tensor], with_current: b
 
     The parts are added in float64, or thousands of them would add an error of their own.
     """
-    dtype, size = wide(*current, *previous), min(max(map(Tensor.numel, current)), PART)
+    if (longest := max(map(Tensor.numel, current))) <= SMALL:
+        return _small_sums(current, previous, with_current)
+    dtype, size = wide(*current, *previous), min(longest, PART)
     is_wide = all(x.dtype == dtype for x in (*current, *previous))
     buffers = [current[0].new_empty(size, dtype=dtype) for _ in range(1 if is_wide else 2)]
     change = before = now = 0.0
@@ -89,4 +96,18 @@ def _sums(current: Sequence[Tensor], previous: Sequence[Tensor], with_current: b
                 before += own[1].abs_().sum().item()
             if with_current:
                 now += own[0].copy_(a).abs_().sum().item()
+    return [change, before, now]
+
+
+@np.errstate(all="ignore")
+def _small_sums(
+    current: Sequence[Tensor], previous: Sequence[Tensor], with_current: bool
+) -> list[float]:
+    change = before = now = 0.0
+    for a, b in zip(map(as_array, current), map(as_array, previous), strict=True):
+        buffer = a - b
+        change += float(np.abs(buffer, out=buffer).sum())
+        before += float(np.abs(b, out=buffer).sum())
+        if with_current:
+            now += float(np.abs(a, out=buffer).sum())
     return [change, before, now]

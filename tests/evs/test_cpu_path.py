@@ -45,3 +45,12 @@ def test_a_video_that_alternates_between_two_frames_ties_exactly(monkeypatch, sh
     for keep in (6, 14, 23):
         expected = evs.select(tokens.double(), keep=keep, backend="reference")
         assert_same(evs.select(tokens, keep=keep), expected)
+
+
+@pytest.mark.parametrize("width", [37, 576, 20_000])
+@pytest.mark.parametrize("noise", [0, 1e-5, 1e-3, 1e-1])
+def test_a_short_clip_orders_changes_that_a_cosine_rounds_away(width, noise):
+    steps = randn(3, 9, width) * torch.linspace(0, noise, 9)[:, None]
+    tokens = 3 + randn(1, 9, width) + steps
+    for keep in range(9, 28):
+        require_selection(tokens, evs.select(tokens, keep=keep), keep)

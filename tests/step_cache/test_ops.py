@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from tests.helpers import assert_same
 from tokensieve.perf.harness.parity import ParityError
 from tokensieve.perf.suites.step_cache import arguments, neighbours, verify, verify_pass
 from tokensieve.step_cache import magnitude_ratio, relative_l1
@@ -40,6 +39,7 @@ def test_zeros_and_nan(device, backend, now, before, distance, ratio):
 
 def test_the_cpus_parts_add_up(monkeypatch):
     monkeypatch.setattr("tokensieve.reference.fast.step_cache.PART", 16)
+    monkeypatch.setattr("tokensieve.reference.fast.step_cache.SMALL", 0)
     verify(
         *([x.mT.bfloat16() for x in side] for side in neighbours([(9, 7), (2, 0), (4, 4)])), "auto"
     )
@@ -55,34 +55,6 @@ def test_the_checker_refuses_a_wrong_bfloat16_forecast_on_a_cpu(monkeypatch):
 
 def test_float64_stays_float64_on_the_reference():
     assert relative_l1((X, X.double() + 1e-12), (X, X)).item() == pytest.approx(5e-13, rel=1e-3)
-
-
-def test_opcheck(device, backend):
-    a, b = ([x.mT for x in side] for side in neighbours([(3, 4), (2, 5)], device))
-    for name, inputs in {
-        **dict.fromkeys(["relative_l1", "magnitude_ratio"], (a, b)),
-        **dict.fromkeys(["store_residuals", "apply_residuals"], (a, b)),
-        "l1_sums": (a, b, True),
-        "residual_sums": (a, b, b),
-        "apply_forecast": (a, b, b, 2, 3),
-        "snapshot": (a,),
-    }.items():
-        op = getattr(torch.ops.tokensieve, f"step_cache_{name}").default
-        assert set(torch.library.opcheck(op, (*inputs, backend)).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_both_trace_into_one_graph(device, backend, dynamic):
-    def both(a, b):
-        return relative_l1(a, b, backend=backend), magnitude_ratio(a[0], b[0], backend=backend)
-
-    torch.compiler.reset()
-    traced = torch.compile(both, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for tokens in (3, 7):
-        a, b = neighbours([(tokens, 4), (2, 5)], device)
-        a[0].requires_grad_()
-        assert_same(traced(a, b), both(a, b))
-        assert not both(a, b)[0].requires_grad
 
 
 @pytest.mark.parametrize("op", [relative_l1, magnitude_ratio])

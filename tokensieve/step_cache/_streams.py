@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from tokensieve import _ops, _validate
@@ -91,6 +92,9 @@ def pairs(
     name: str, streams: Streams, model_name: str, model: Streams, backend: str
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return the `tensors` of both, which must match stream by stream."""
+    if _are_plainly_alike(_entries(streams), _entries(model)):
+        _validate.backend_name(backend)
+        return list(_entries(streams)), list(_entries(model))
     expected, found = tensors(model_name, model, backend), tensors(name, streams, backend)
     require_alike(name, found, model_name, expected)
     if places(streams) != places(model):
@@ -99,6 +103,26 @@ def pairs(
             f"got {places(streams)}"
         )
     return found, expected
+
+
+def _are_plainly_alike(streams: Any, model: Any) -> bool:
+    """Pass the usual pair quickly. On small streams the full checks would take most of the time."""
+    if type(streams) not in (tuple, list) or type(model) is not type(streams):
+        return False
+    for x, y in zip(streams, model, strict=False):
+        is_plain = type(x) is type(y) is Tensor and not (x.is_nested or y.is_nested)
+        if not is_plain or x.requires_grad or y.requires_grad or x.dtype not in _validate.FLOATS:
+            return False
+        if (x.shape, x.dtype, x.layout, y.layout) != (
+            y.shape,
+            y.dtype,
+            torch.strided,
+            torch.strided,
+        ):
+            return False
+        if not (x.ndim and x.shape[-1] and x.device == y.device == model[0].device):
+            return False
+    return len(streams) == len(model) > 0
 
 
 def places(streams: Streams | None) -> list[int]:
