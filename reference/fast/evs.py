@@ -61,7 +61,7 @@ def _order_of_a_short_clip(tokens: Tensor, count: int) -> Array | None:
     if not _are_ordinary(norms):
         return None
     cosines = row_products(x[per_frame:], x[:-per_frame]) / (norms[per_frame:] * norms[:-per_frame])
-    order = cosines.argsort()
+    order: Array = cosines.argsort()
     if 0 < count < len(order):
         ranked, error = cosines[order], (width + 1000) * 2.0**-26
         first, last = ranked.searchsorted((ranked[count] - error, ranked[count - 1] + error))

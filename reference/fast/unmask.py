@@ -47,7 +47,7 @@ def step(
         if temperature:
             best, chosen = _draw(log_probs, cells, seeds, steps, temperature, top_k)
         else:
-            best, chosen = log_probs.max(-1)
+            best, chosen = _greedy(log_probs)
         predicted[cells] = chosen.where(best > -torch.inf, int(mask_id == 0))
         confidence[cells] = best
 
@@ -70,6 +70,14 @@ def _guided_log_probs(c: Tensor, u: Tensor | None, mask_id: int, guidance_scale:
     log_probs = logits.log_softmax(-1)
     log_probs[:, mask_id] = -torch.inf
     return log_probs.nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
+
+
+def _greedy(log_probs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each cell's largest log-probability and its first class. NumPy finds it faster."""
+    if not log_probs.is_cpu:
+        return log_probs.max(-1)
+    chosen = torch.from_numpy(log_probs.numpy().argmax(-1))
+    return log_probs.gather(1, chosen[:, None])[:, 0], chosen
 
 
 def _draw(
