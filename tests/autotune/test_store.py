@@ -51,6 +51,7 @@ list(toy.tune(toy.fresh(), 64))
 """
 
 
+@pytest.mark.long
 def test_eight_processes_and_two_threads_lose_no_entry(cache):
     result = python("-c", CROWD)
     assert (result.returncode, result.stderr) == (0, "")

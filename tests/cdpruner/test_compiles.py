@@ -90,6 +90,7 @@ def record_list(target, lengths, keeps):
     return record
 
 
+@pytest.mark.long
 def test_a_list_shares_its_launches(compiler):
     record = compiler(record_list, "sm_90", [576, 1, 300, 2000], [64, 1, 0, 500])
     assert len(record.launches) == 5
@@ -111,6 +112,7 @@ def record_all(target, shape, strides, dtype):
     return record
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("target", "shape", "strides", "dtype"),
     [

@@ -33,6 +33,7 @@ def tiny_blocks(stored=True, **greedy):
     return stack
 
 
+@pytest.mark.long
 @settings(max_examples=20)
 @given(
     shape=st.tuples(st.integers(1, 2), st.integers(1, 140), st.integers(1, 80)),
@@ -56,6 +57,7 @@ def test_any_shape_and_strides(
         verify(tokens, None, min(keep, shape[1]), relevance=r, backend="triton", **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("stored", [False, True])
 def test_real_tokens_in_tiny_blocks(device, dtype, stored):
@@ -116,6 +118,7 @@ def test_rounds_of_a_single_pick(device):
     assert picks.tolist() == list(range(0, 102, 17))
 
 
+@pytest.mark.long
 @pytest.mark.interpreter
 @pytest.mark.parametrize(("programs", "resident"), [(1, 2), (8, 1), (8, 2), (3, 6), (8, 16)])
 def test_any_schedule_gives_the_same_picks(programs, resident):
@@ -143,6 +146,7 @@ def test_picks_come_in_blocks():
     assert 2 <= rounds <= 8
 
 
+@pytest.mark.long
 def test_16384_tokens(device):
     """With the real configs. The last tokens are the most relevant, so they must be reached."""
     tokens = randn(1, 16_384, 16).to(device, torch.float16)

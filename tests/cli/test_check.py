@@ -30,6 +30,7 @@ def test_without_a_gpu_it_interprets_and_says_so(tmp_path):
     assert (statuses["all tokens tied"], statuses["side stream"]) == ("pass", "skip")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", ["check", "bench"])
 def test_require_gpu_fails_without_one(command):
     result = python("-m", "tokensieve", command, "--require-gpu")

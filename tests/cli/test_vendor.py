@@ -49,6 +49,7 @@ def pytest_without_tokensieve(*arguments):
     return result.stdout
 
 
+@pytest.mark.long
 def test_each_copys_parity_test_runs_without_tokensieve(folder):
     output = pytest_without_tokensieve(folder, "-k", "small_input")
     for algorithm in ALGORITHMS:
@@ -131,6 +132,7 @@ def launches_beside_the_original(folder, algorithm):
     return found
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_copy_has_plans_wherever_the_original_does(compiler, folder, algorithm):
     original, copy = compiler(launches_beside_the_original, folder, algorithm)

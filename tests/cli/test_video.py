@@ -130,6 +130,7 @@ def test_a_whole_file_gets_no_warning(tmp_path, capsys, name, clip, length):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("curve", "tag"), [("HLG", 18), ("PQ", 16)])
 def test_hdr_comes_out_in_about_a_players_colours(tmp_path, curve, tag):
     path = write_bars(tmp_path / "a.mov", hdr_signal(BARS, curve), 9, tag)

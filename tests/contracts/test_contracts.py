@@ -14,7 +14,7 @@ from tokensieve.kernels import _plans
 
 each_algorithm = pytest.mark.parametrize("algorithm", tokensieve.__all__)
 # These functions of `reference` touch no tensor, and serve every backend.
-SHARED = {"count_left", "fraction_for", "no_autocast", "retained_count"}
+SHARED = {"count_left", "fraction_for", "is_used", "no_autocast", "retained_count"}
 
 
 def call(algorithm, inputs, backend, wrap=lambda function: function):
@@ -76,6 +76,7 @@ def test_every_op_passes_opcheck(device, backend, algorithm):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.long
 @each_algorithm
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_every_function_traces_into_one_graph(device, backend, algorithm, dynamic):

@@ -82,6 +82,7 @@ def test_a_cache_that_never_skips_gives_the_bits_of_no_cache(host):
     assert calibrator.result().coefficients
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", CACHES)
 def test_guidance_off_then_on_at_another_size_and_then_no_cache(host, method):
     enable_step_cache(host.pipeline, cache := CACHES[method]())

@@ -82,6 +82,7 @@ REQUESTS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pipelines", ["one", "from_pipe", "two schedulers", "DDIM"])
 @settings(max_examples=10)
 @given(

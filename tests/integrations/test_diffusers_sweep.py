@@ -17,6 +17,7 @@ from tokensieve.perf.data import tiny_flux
 from tokensieve.step_cache import Calibrator, MagCache, Schedule, TeaCache
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "steps",
     [
@@ -94,6 +95,7 @@ def test_a_run_that_fails_does_not_lose_the_others():
     assert str(results).splitlines()[-1].split()[:3] == ["one", "step", "1"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("steps", [12, 20, 28, pytest.param(50, marks=pytest.mark.long)])
 def test_on_the_trained_flux_every_default_beats_fewer_steps(steps):
     pipeline, request = tiny_flux.pipeline(), tiny_flux.request() | {"num_inference_steps": steps}

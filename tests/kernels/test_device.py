@@ -33,6 +33,7 @@ print(step_cache.verify([photo.half()[:9], text.float()], [photo.half()[9:18], -
 """
 
 
+@pytest.mark.long
 def test_the_stock_interpreter_works_from_triton_3_7():
     result = python("-W", "error::RuntimeWarning", "-c", PROGRAM, TRITON_INTERPRET="1")
     if triton.__version__.startswith("3.6."):
@@ -44,6 +45,7 @@ def test_the_stock_interpreter_works_from_triton_3_7():
         assert "residuals exact" in result.stdout, result.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("first", ["", "import os, triton; os.environ['TRITON_INTERPRET'] = '1'"])
 def test_cpu_tensors_raise_without_the_interpreter(first):
     assert "ValueError: backend='triton' got tensors on cpu" in python("-c", first + PROGRAM).stderr

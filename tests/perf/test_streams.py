@@ -8,6 +8,7 @@ import torch
 import tokensieve
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("algorithm", tokensieve.__all__)
 def test_a_scene_repeats_and_tells_its_inputs_apart(algorithm):
     suite = importlib.import_module(f"tokensieve.perf.suites.{algorithm}")

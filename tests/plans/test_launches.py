@@ -275,6 +275,7 @@ def check_neighbours(name):
     return sum(plans) / len(plans)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", OPS)
 def test_calls_that_differ_never_share_a_wrong_plan(compiler, name):
     assert compiler(check_neighbours, name) > 0.4  # The share that got a plan. Copies get none.

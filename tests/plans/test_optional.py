@@ -70,6 +70,7 @@ FOR_PLANS = [
 FOR_COMPILING = [f"{FRAMES}._FrameAction", f"{FRAMES}.set_code_exec_strategy"]
 
 
+@pytest.mark.long
 def test_a_renamed_name_costs_at_most_the_plans():
     result = python("-c", RENAMED.format(names=FOR_PLANS + FOR_COMPILING))
     assert result.returncode == 0, result.stderr

@@ -11,6 +11,7 @@ from tests.plans.test_launches import OPS
 FEW = ["step_cache_l1_sums", "unmask_step"]
 
 
+@pytest.mark.long
 @pytest.mark.interpreter  # Where there is a GPU, the real libcuda is loaded already.
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 @pytest.mark.parametrize(

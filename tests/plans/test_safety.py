@@ -256,6 +256,7 @@ def test_a_plan_holds_no_tensor(patches):
         gc.enable()
 
 
+@pytest.mark.long
 @on_the_driver
 def test_ten_thousand_shapes_leave_memory_bounded(patches):
     x = torch.empty(10_000)

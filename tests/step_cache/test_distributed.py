@@ -56,6 +56,7 @@ def rank_decides(rank, folder):
         dist.destroy_process_group()
 
 
+@pytest.mark.long
 def test_uneven_shards_decide_as_one_process_does(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     skipped, calibration = decide(slice(11), None)

@@ -29,6 +29,7 @@ def tiny_blocks():
         yield
 
 
+@pytest.mark.long
 @settings(max_examples=30)
 @given(data=st.data())
 def test_any_shape_layout_and_option(device, data):

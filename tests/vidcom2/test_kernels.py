@@ -22,6 +22,7 @@ from tokensieve.testing.targets import TARGETS
 H100 = TARGETS["sm_90"].gpu
 
 
+@pytest.mark.long
 @settings(max_examples=40)
 @given(
     shape=st.tuples(st.integers(1, 4), st.integers(1, 35), st.sampled_from([1, 2, 3, 31, 130])),
