@@ -67,7 +67,9 @@ def _bench(file: Path) -> Json:
 
 
 def _quality_section(file: Path) -> str:
-    return quality_tables.render(results_file.load(file, "tokensieve.quality"))
+    """Its heading is the file's name, since several runs may be on one kind of device."""
+    rendered = quality_tables.render(results_file.load(file, "tokensieve.quality"))
+    return f"## The run in `{file.name}`" + "".join(rendered.partition("\n")[1:])
 
 
 def _files_in(folder: str) -> list[Path]:
@@ -91,5 +93,5 @@ if __name__ == "__main__":
         if _has_sweep(_bench(source)):
             _files.write(docs / _plot_name(source), plot.render(_bench(source), "png"))
     for source in _files_in("quality"):
-        picture = quality_plot.render(results_file.load(source, "tokensieve.quality"), "png")
-        _files.write(docs / f"quality-{source.stem}.png", picture)
+        if quality_plot.points(answers := results_file.load(source, "tokensieve.quality")):
+            _files.write(docs / f"quality-{source.stem}.png", quality_plot.render(answers, "png"))

@@ -38,8 +38,8 @@ _SHARED = {
 _DEFAULT, _NEXT_TO_NOTHING = "enable_pruning(model)", 0.95
 _WHY_IDLE = {
     _DEFAULT: "with no options, it skips only what repeats an earlier frame or picture. For a "
-    "photo or a moving camera, pass merge=0.875, which can lose small details. For a stream of "
-    "pictures, pass a patch_cache to generate",
+    "photo or a moving camera, pass merge=0.875 or lower the resolution, though both can lose "
+    "small details. For a stream of pictures, pass a patch_cache to generate",
     "reuse": "it compares a picture with an earlier one of its size, and this request has none. "
     "Pass a patch_cache for a stream of pictures, or try merge=0.875",
     "merge": "it leaves whole any picture that is full of print, and pixelprune takes its place on "
