@@ -34,8 +34,10 @@ _SHARED = {
     "backend": "auto",
 }
 
+_DEFAULT = "enable_pruning(model)"
+_NEXT_TO_NOTHING = 0.95  # From this share of computed patches on, the default says what would help.
+
 # Each of these options can skip something only in some requests.
-_DEFAULT, _NEXT_TO_NOTHING = "enable_pruning(model)", 0.95
 _WHY_IDLE = {
     _DEFAULT: "with no options, it skips only what repeats an earlier frame or picture. For a "
     "photo or a moving camera, pass merge=0.875 or lower the resolution, though both can lose "
@@ -43,7 +45,7 @@ _WHY_IDLE = {
     "reuse": "it compares a picture with an earlier one of its size, and this request has none. "
     "Pass a patch_cache for a stream of pictures, or try merge=0.875",
     "merge": "it leaves whole any picture that is full of print, and pixelprune takes its place on "
-    "images. For a page, try fewer tiles or a lower resolution",
+    "images",
     "evs": "it compares the frames of a video, and this request has no video of several frames. "
     "For images, try method='vidcom2' or method='cdpruner'",
     "pixelprune": "it works on images, and this request has only video. For video, try reuse=0.08",
