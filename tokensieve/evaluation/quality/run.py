@@ -164,8 +164,7 @@ class _Run:
             if not planned.is_video:
                 return vlm.process(picture, text, share)
             count = len(clip(self.arguments.frames).frames)
-            # Some processors take frames in pairs, and refuse a single one.
-            return vlm.process(clip(max(math.ceil(count * share), min(count, 2))), text)
+            return vlm.process(clip(math.ceil(count * share)), text)
 
         listed = self._settings[planned.is_video]
         return Examiner(vlm.model, vlm.decode, process, listed)
