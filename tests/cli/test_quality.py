@@ -115,6 +115,25 @@ def test_a_run_of_chosen_groups_and_settings(capsys):
         assert f"{option} must be among '" in capsys.readouterr().err
 
 
+def test_a_quarter_of_four_frames_is_one_frame():
+    save("smolvlm")
+    ask(CLIP)
+    rows = ["--setting", "1/2 of the frames", "1/4 of the frames"]
+    assert main([*ON_MY_DATA, *rows, "--frames", "4", "--timed", "0", "--json", "out.json"]) == 0
+    assert [*column(load()["pairs"][0], "kept").values()] == [64, 0, 32, 16]
+
+
+def test_the_sides_of_a_pair_alternate_between_the_questions_of_a_group(monkeypatch):
+    save("qwen2_vl")
+    for name in "ab":
+        Image.new("RGB", (64, 64)).save(f"{name}.png")
+    ask(PHOTO, CLIP, PHOTO | {"media": "a.png"}, PHOTO | {"media": "b.png"})
+    rounds, time = [], Examiner.time
+    monkeypatch.setattr(Examiner, "time", lambda *x: rounds.append(x[3]) or time(*x))
+    assert main([*ON_MY_DATA, "--setting", "uniform", "--rounds", "1"]) == 0
+    assert rounds == [0, 0, 1, 2]
+
+
 @pytest.fixture
 def answered(monkeypatch):
     """The questions that were answered. The user interrupts the second."""

@@ -158,17 +158,19 @@ def timed_by_counting(monkeypatch, examiner, events):
     """Return how many entries `events` gains during the request that each setting's time is of."""
     answer = request.answer
 
-    def counted(*arguments):
+    def counted(model, inputs, pruning, tokens, lender=None):
         events.clear()
-        return answer(*arguments)._replace(encoding=len(events), choosing=0, prefill=0)
+        answered = answer(model, inputs, pruning, tokens, lender)
+        encoding = len(events) + (answered.encoding if lender else 0)
+        return answered._replace(encoding=encoding, choosing=0, prefill=0)
 
     monkeypatch.setattr(request, "answer", counted)
     return [time["seconds"] for time in examiner.time(Question(Path(), "What"), 1)["variants"]]
 
 
-@pytest.mark.parametrize("count", [2, 3, 6])
+@pytest.mark.parametrize(("count", "first_round"), [(2, 0), (3, 1), (6, 2)])
 def test_each_setting_is_timed_next_to_the_unpruned_model_on_either_side_in_turn(
-    monkeypatch, count
+    monkeypatch, count, first_round
 ):
     """The machine slows by 1% with each request, and setting n takes 1 / (n + 1) of the time."""
     examiner, shares = examiner_of("qwen2_vl", "video4"), []
@@ -181,19 +183,33 @@ def test_each_setting_is_timed_next_to_the_unpruned_model_on_either_side_in_turn
 
     monkeypatch.setattr(request, "warm_up", lambda *_: None)
     monkeypatch.setattr(request, "answer", answer)
-    variants = examiner.time(Question(Path(), "What"), 4)["variants"]
+    variants = examiner.time(Question(Path(), "What"), 4, first_round)["variants"]
     assert shares.count(1) == 4 * (count // 2)
     for gain, variant in enumerate(variants[1:], 2):
         drift = [round(math.log(plain / own / gain, 1.01), 2) for plain, own in variant["pairs"]]
-        assert drift in ([1, -1, 1, -1], [-1, 1, -1, 1])
+        assert drift == [(-1) ** (gain + first_round + number) for number in range(4)]
         assert summary.speedup(variant["pairs"], count).mean == pytest.approx(gain, rel=1e-4)
 
 
-def test_each_time_includes_a_run_of_the_encoder(monkeypatch):
+def test_each_time_counts_one_run_of_the_encoder(monkeypatch):
     examiner, calls = examiner_of("qwen2_vl", "video4"), []
     examiner.answer(Question(Path(), "What"), 1)
     with examiner.model.model.visual.merger.register_forward_hook(lambda *_: calls.append(1)):
         assert timed_by_counting(monkeypatch, examiner, calls) == [1] * len(examiner.settings)
+
+
+def test_only_a_setting_that_leaves_the_encoder_alone_shares_its_time(monkeypatch, encoder_runs):
+    """Each run of the encoder takes a time of its own here, and nothing else takes any."""
+    examiner = examiner_of("qwen2_vl", "video4")
+    monkeypatch.setattr(request._Clock, "now", lambda _: 2.0 ** len(encoder_runs))
+    variants = examiner.time(Question(Path(), "What"), 2)["variants"][1:]
+    is_shared = {x["method"]: {plain == own for plain, own in x["pairs"]} for x in variants}
+    shorter = {"reuse", "merge", "reuse and VidCom2"}
+    assert is_shared == {name: {name not in shorter} for name in is_shared}
+    assert len(is_shared) > len(shorter)
+    # After the warm-up, a round has those three, with the unpruned model beside each two.
+    assert len(encoder_runs) == 1 + 2 * (3 + 2)
+    assert all(x["pairs"][0] != x["pairs"][1] for x in variants)
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl"])

@@ -2,7 +2,8 @@
 
 import statistics
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from tokensieve.evaluation import request
 from tokensieve.evaluation.quality.questions import Question
 from tokensieve.evaluation.quality.settings import Setting
 from tokensieve.evaluation.quality.summary import Json
+from tokensieve.evaluation.request import Request
 from tokensieve.integrations.transformers._options import Settings
 from tokensieve.integrations.transformers._result.assembly import Prompts
 
@@ -45,8 +47,7 @@ class Examiner:
         for setting in self.settings:
             inputs, kept = process(question.text, setting.share), 0
             if setting.share:
-                pruning = pruning_of(setting, _seed(question))
-                pruned = pruning.prune(self._prompts(inputs, setting.share, pruning))
+                pruned = pruning_of(setting, _seed(question)).prune(self._prompts(inputs, setting))
                 inputs, kept = pruned, sum(int(mask.sum()) for mask in pruned.masks)
             reply = self._reply(inputs, most_tokens)
             truth, text = truth or reply, self.decode(reply.ids)
@@ -66,49 +67,61 @@ class Examiner:
         }
 
     @torch.inference_mode()
-    def time(self, question: Question, rounds: int) -> Json:
-        """Time each setting from the processor's output to the first token, sharing nothing.
+    def time(self, question: Question, rounds: int, first_round: int = 0) -> Json:
+        """Time each setting from the processor's output to the first token.
 
         In each round a setting runs right before or right after the unpruned model, and in the next
         round on the other side. A machine's drift then reaches both times of a pair, and cancels.
+        Give each question another `first_round`, so that the sides also alternate between them.
+
+        A setting that prunes after the encoder leaves the encoder's work as it is. Both sides of
+        its pair therefore count one timed run of the encoder, since a second would add only noise.
         """
         process = cache(self.process)
         # A GPU compiles kernels for each setting and shape. A CPU only has to touch the weights.
         smallest = min((x for x in self.settings if x.share), key=lambda setting: setting.share)
         for setting in [smallest] if self.model.device.type == "cpu" else self.settings:
             request.warm_up(self.model, process(question.text, setting.share), pruning_of(setting))
-
-        def seconds(setting: Setting) -> float:
-            inputs = process(question.text, setting.share)
-            return round(request.answer(self.model, inputs, pruning_of(setting), 1).first_token, 6)
-
-        unpruned, *others = self.settings
-        plain, pairs = list[float](), [list[list[float]]() for _ in others]
-        turns = [[*range(len(others))][x : x + 2] for x in range(0, len(others), 2)]
         for share in {setting.share for setting in self.settings}:
             process(question.text, share)  # No processor may run between the two of a pair.
-        for number in range(rounds):
-            # One run of the unpruned model serves the settings before and after it.
-            for turn in turns:
-                before, after = turn[:1], turn[1:]
-                if (number + _seed(question)) % 2:
-                    before, after = after, before
-                own = [seconds(others[place]) for place in before]
-                plain.append(seconds(unpruned))
-                own += [seconds(others[place]) for place in after]
-                for place, time in zip(before + after, own, strict=True):
-                    pairs[place].append([plain[-1], time])
-        variants = [_named(unpruned) | {"seconds": statistics.median(plain)}]
-        for setting, timed in zip(others, pairs, strict=True):
-            median = statistics.median(time for _, time in timed)
-            variants.append(_named(setting) | {"seconds": median, "pairs": timed})
+
+        def ask(place: int, lender: Request | None) -> Request:
+            setting = self.settings[place]
+            inputs = process(question.text, setting.share)
+            return request.answer(self.model, inputs, pruning_of(setting), 1, lender)
+
+        plain, pairs = list[float](), defaultdict[int, list[list[float]]](list)
+        for number in range(first_round, first_round + rounds):
+            unpruned = None
+            for turn, shares_the_encoder in self._turns():
+                lender = unpruned if shares_the_encoder else None
+                order = [turn[0], 0, *turn[1:]][:: -1 if number % 2 else 1]
+                timed = {place: ask(place, lender) for place in order}
+                unpruned = timed[0]
+                plain.append(round(unpruned.first_token, 6))
+                for place in turn:
+                    pairs[place].append([plain[-1], round(timed[place].first_token, 6)])
+        variants = [_named(self.settings[0]) | {"seconds": statistics.median(plain)}]
+        for place, own in sorted(pairs.items()):
+            median = statistics.median(time for _, time in own)
+            variants.append(_named(self.settings[place]) | {"seconds": median, "pairs": own})
         return {"rounds": rounds, "variants": variants}
 
-    def _prompts(self, inputs: Inputs, share: float, pruning: Settings) -> Prompts:
+    def _turns(self) -> Iterator[tuple[list[int], bool]]:
+        """Yield the places of the settings, two at a time, to run on either side of the unpruned.
+
+        Each two come with whether they give the encoder the unpruned model's work. Those are last.
+        """
+        unpruned, *others = map(_encoder_work, self.settings)
+        for is_same in (False, True):
+            places = [x for x, work in enumerate(others, 1) if (work == unpruned) == is_same]
+            yield from ((places[x : x + 2], is_same) for x in range(0, len(places), 2))
+
+    def _prompts(self, inputs: Inputs, setting: Setting) -> Prompts:
         """Run the vision encoder, unless an earlier setting or question gave it the same work."""
-        key = share, pruning.skipping
-        prompts = pruning.encode(self.model, inputs, run=self._runs.get(key))
-        self._runs[key] = prompts.run
+        work = _encoder_work(setting)
+        prompts = pruning_of(setting).encode(self.model, inputs, run=self._runs.get(work))
+        self._runs[work] = prompts.run
         return prompts
 
     def _reply(self, inputs: Inputs, most_tokens: int, forced: Sequence[int] = ()) -> Reply:
@@ -130,6 +143,11 @@ class Examiner:
 
 def _named(setting: Setting) -> Json:
     return {"method": setting.method, "q": setting.q}
+
+
+def _encoder_work(setting: Setting) -> object:
+    """Return a key that two settings share if the vision encoder does the same for both."""
+    return setting.share, pruning_of(setting).skipping
 
 
 def _seed(question: Question) -> int:

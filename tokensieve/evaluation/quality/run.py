@@ -60,20 +60,28 @@ class _Run:
         }
         self._require_askable([plans[part][place] for part in left for place in left[part]])
 
-        def work(part: str, verb: str, task: Callable[[Examiner, Question], Json]) -> None:
+        def work(part: str, verb: str, task: Callable[[Examiner, int], Json]) -> None:
             for places in _by_medium(plans[part], left[part]):
                 examiner = self._examiner(plans[part][places[0]])
                 for place in places:
                     question = plans[part][place].question
                     say(f"{verb} {place + 1} of {len(plans[part])}: {question.media.name}")
                     try:
-                        progress.add(part, place, task(examiner, question))
+                        progress.add(part, place, task(examiner, place))
                     except (TypeError, ValueError) as error:  # A method or the processor refused.
                         raise CommandError(f"{self._name(question)}: {error}") from error
 
+        def answer(examiner: Examiner, place: int) -> Json:
+            return examiner.answer(plan[place].question, self._most_tokens)
+
+        def time(examiner: Examiner, place: int) -> Json:
+            planned = plans[TIMES][place]
+            earlier = sum(x.group == planned.group for x in plans[TIMES][:place])
+            return examiner.time(planned.question, arguments.rounds, earlier * arguments.rounds)
+
         try:
-            work(ANSWERS, "Answering", lambda x, question: x.answer(question, self._most_tokens))
-            work(TIMES, "Timing", lambda x, question: x.time(question, arguments.rounds))
+            work(ANSWERS, "Answering", answer)
+            work(TIMES, "Timing", time)
         finally:
             if progress.has_records:
                 progress.save()
