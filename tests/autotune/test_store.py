@@ -84,6 +84,14 @@ def test_version_1_is_read(cache):
     assert json.loads(store.encode(store.cached())) == json.loads(VERSION_1)
 
 
+def test_version_1_of_the_trials_is_found_and_read(cache):
+    cache.mkdir()
+    trials = '{"format": "tokensieve.trials", "version": 1, "times": {"BLOCK up": 1.5}}'
+    (cache / "toy.kernel-749c6b7c6a729b32.trials").write_text(trials)
+    place = store.Place("toy", "toy.kernel", "float16", (64,), "3.6.0", "0f")
+    assert store.trials(place) == {"BLOCK up": 1.5}
+
+
 @pytest.mark.parametrize(
     "damage",
     [

@@ -133,6 +133,22 @@ def test_a_whole_request_is_published_with_its_share_of_patches(report, package)
         assert cells == ["2.0 ms", "31%", "25%", "5.0 ms (2.50×)", "8.0 ms (4.00×)"]
 
 
+@pytest.mark.parametrize("error", ["OutOfMemoryError: full", "ParityError: off"])
+def test_the_units_of_the_first_release_are_read(report, package, error):
+    """That file names no report, has a stage called bench, and gives only an error's text."""
+    (ledger := report("first", 9)).publish()
+    checks = [
+        {"unit": [stage, algorithm, name, 0], "result": {"outcome": {"status": "pass"}}}
+        for stage, algorithm, name, _ in units.plan([*KERNELS], False, units.CHECKS)
+    ]
+    rows = [*checks, {"unit": ["bench", "ref2va", "any", 0], "result": {"error": error}}]
+    first = {"format": "tokensieve.units", "version": 1, "environment": ENVIRONMENT, "units": rows}
+    (ledger.folder / "units.json").write_text(json.dumps(first))
+    assert main(["gpu-report", "--save", str(ledger.folder)]) == 0
+    saved = results_file.load(package[0], "tokensieve.bench")["algorithms"]
+    assert [*saved] == (["vidcom2"] if "Parity" in error else ["ref2va", "vidcom2"])
+
+
 def test_a_copy_of_the_folder_brings_its_tuned_configs(report, tmp_path):
     first = report("a", 1)
     first.record(Unit("tune", "ref2va", "any"), {"entries": 1})
