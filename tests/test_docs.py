@@ -1,17 +1,20 @@
 """The docs' examples run, their commands parse, their links resolve, and tables are fresh."""
 
 import doctest
+import json
 import re
 import runpy
 import shlex
+from collections import Counter
 
 import pytest
 import torch
 
 import tokensieve
-from docs.generator import pages
+from docs.generator import answers, pages
 from tests.helpers import ROOT
 from tokensieve import cli
+from tokensieve.evaluation.quality import generated
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 REAL_MODEL = [pytest.mark.model, pytest.mark.long]
@@ -241,6 +244,23 @@ def test_links(page):
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text("utf-8")
+
+
+def test_the_quality_page_counts_each_settings_right_answers_in_each_group():
+    results = json.loads((ROOT / "perf/results/quality/cpu.json").read_bytes())
+    assert results["finished"]
+    assert {pair["group"] for pair in results["pairs"]} == {*generated.GROUPS}
+    for media in ("videos", "images"):
+        pairs = [x for x in results["pairs"] if x["is_video"] == (media == "videos")]
+        section = answers.render(results).partition(f"Right answers about {media}\n\n")[2]
+        lines = section.partition("\n\n")[0].splitlines()[2:]
+        assert len(lines) == len(pairs[0]["variants"])
+        for place, line in enumerate(lines):
+            right = Counter()
+            for pair in pairs:
+                right[pair["group"]] += pair["variants"][place]["right"]
+            shown = [int(cell.split()[0]) for cell in line.split("|")[2 : len(right) + 3]]
+            assert shown == [*right.values(), right.total()]
 
 
 def test_the_pages_show_the_committed_results():

@@ -43,7 +43,7 @@ def render(results: Json, plot: str | None = None) -> str:
         parts += [_times(result["workloads"], on_gpu=bool(gpu)), *_errors(result["workloads"])]
     if requests := report.requests(results):
         parts += ["### Whole requests", requests]
-    return "\n\n".join([*parts, *_verdicts(algorithms), *_host_times(algorithms)])
+    return "\n\n".join([*parts, *_host_times(algorithms)])
 
 
 def missing(published: Sequence[Json]) -> str:
@@ -80,10 +80,11 @@ def _times(workloads: list[Json], on_gpu: bool) -> str:
         for quantity, title in QUANTITIES.items():
             cells = [_cell(workload, name, quantity) for name in names]
             if any(cells):
-                rows.append([label, *[title] * on_gpu, *cells])
+                rows.append([label, *[title] * on_gpu, *cells, _verdicts(workload, quantity)])
                 label = ""
-    headers = ["Workload", *["Quantity"] * on_gpu, *(COLUMNS[name] for name in names)]
-    return report.table(headers, rows)
+    headers = ["Workload", *["Quantity"] * on_gpu, *(COLUMNS[name] for name in names), "Target"]
+    end = None if any(row[-1] for row in rows) else -1
+    return report.table(headers[:end], [row[:end] for row in rows])
 
 
 def _cell(workload: Json, contender: str, quantity: str) -> str:
@@ -117,25 +118,27 @@ def _targets(algorithms: Json) -> Iterator[tuple[tuple[str, str, str], Json]]:
                 yield (f"`{name}`", workload["name"], f"{where}: {report.target(goal)}"), goal
 
 
-def _verdicts(algorithms: Json) -> Iterator[str]:
-    rows = [
-        [*row, f"{goal['measured']:.2f}×", goal["verdict"]]
-        for row, goal in _targets(algorithms)
-        if goal["measured"] is not None
-    ]
-    if rows:
-        yield "### Targets"
-        yield report.table(["Algorithm", "Workload", "Target", "Measured", "Verdict"], rows)
+def _verdicts(workload: Json, mode: str) -> str:
+    goals = (x for x in workload["goals"] if x["mode"] == mode and x["measured"] is not None)
+    return "; ".join(f"{report.target(goal)}: {goal['verdict']}" for goal in goals)
 
 
 def _host_times(algorithms: Json) -> Iterator[str]:
-    rows = [
-        [f"`{name}`", entry["workload"], *report.host_times(entry)]
-        for name, result in algorithms.items()
-        for entry in result.get("static", {}).get("compiled", ())
-        if entry.get("host_us")
-    ]
+    rows = []
+    for name, result in algorithms.items():
+        timed = [x for x in result.get("static", {}).get("compiled", ()) if x.get("host_us")]
+        if timed:
+            spans = (_span([x[key] for x in timed]) for key in ("host_us", "unplanned_host_us"))
+            rows.append([f"`{name}`", *spans])
     if rows:
         yield "### Host time of the Triton backend"
-        yield "This is the time that one eager call spends in Python. No kernel runs."
-        yield report.table(["Algorithm", "Workload", "With a launch plan", "With no plan"], rows)
+        yield (
+            "This is the time that one eager call spends in Python, as a range over the "
+            "algorithm's workloads. No kernel runs."
+        )
+        yield report.table(["Algorithm", "With a launch plan", "With no plan"], rows)
+
+
+def _span(microseconds: list[float]) -> str:
+    ends = dict.fromkeys(f"{end(microseconds):,.0f}" for end in (min, max))
+    return f"{' to '.join(ends)} µs"

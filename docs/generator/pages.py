@@ -6,14 +6,12 @@
 from pathlib import Path
 from typing import Any
 
-from docs.generator import headline, measured
+from docs.generator import answers, headline, measured
 from tokensieve import _files
-from tokensieve.evaluation.quality import tables as quality_tables
 from tokensieve.perf.harness import results_file
 
 Json = dict[str, Any]
 
-MARKER = "<!-- `make docs` generates the rest of this page from perf/results. -->"
 SUMMARY = (
     "<!-- `make docs` generates this summary from perf/results. -->",
     "<!-- End of the summary. -->",
@@ -32,14 +30,17 @@ def updated(docs: Path) -> dict[Path, str]:
         docs / "quality.md",
     )
     tables = [*map(bench_section, _files_in(".")), measured.missing([*map(_bench, _files_in("."))])]
-    timed = _filled(performance.read_text("utf-8"), TABLES, "\n\n".join(tables))
-    introduction = quality.read_text("utf-8").partition(MARKER)[0] + MARKER
-    summary = headline.render(_latest_on_a_gpu())
-    return {
-        performance: _filled(timed, SUMMARY, summary),
-        quality: "\n\n".join([introduction, *map(_quality_section, _files_in("quality"))]) + "\n",
-        readme: _filled(readme.read_text("utf-8"), SUMMARY, summary),
-    }
+    runs = [answers.render(_quality(file)) for file in _files_in("quality")]
+    gains = answers.headlines(_quality(results_file.FOLDER / "quality/cpu.json"))
+    texts = {page: page.read_text("utf-8") for page in (performance, quality, readme)}
+    for page, markers, content in (
+        (performance, TABLES, "\n\n".join(tables)),
+        (quality, TABLES, "\n\n".join(runs)),
+        (readme, TABLES, gains),
+        (readme, SUMMARY, headline.render(_latest_on_a_gpu())),
+    ):
+        texts[page] = _filled(texts[page], markers, content)
+    return texts
 
 
 def bench_section(file: Path) -> str:
@@ -66,10 +67,8 @@ def _bench(file: Path) -> Json:
     return results_file.load(file, "tokensieve.bench")
 
 
-def _quality_section(file: Path) -> str:
-    """Its heading is the file's name, since several runs may be on one kind of device."""
-    rendered = quality_tables.render(results_file.load(file, "tokensieve.quality"))
-    return f"## The run in `{file.name}`" + "".join(rendered.partition("\n")[1:])
+def _quality(file: Path) -> Json:
+    return results_file.load(file, "tokensieve.quality")
 
 
 def _files_in(folder: str) -> list[Path]:
@@ -93,5 +92,5 @@ if __name__ == "__main__":
         if _has_sweep(_bench(source)):
             _files.write(docs / _plot_name(source), plot.render(_bench(source), "png"))
     for source in _files_in("quality"):
-        if quality_plot.points(answers := results_file.load(source, "tokensieve.quality")):
-            _files.write(docs / f"quality-{source.stem}.png", quality_plot.render(answers, "png"))
+        if quality_plot.points(run := _quality(source)):
+            _files.write(docs / f"quality-{source.stem}.png", quality_plot.render(run, "png"))

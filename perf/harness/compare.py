@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from tokensieve.perf.harness import results_file
 from tokensieve.perf.harness.occupancy import resident_warps
 from tokensieve.perf.harness.suite import OURS
 
@@ -96,9 +97,7 @@ def unmatched(old: Json, new: Json) -> list[tuple[str, ...]]:
 
 def machine(environment: Json) -> str:
     """Describe the machine. Two runs' times can be compared only if this is equal."""
-    return str(
-        environment["gpu"] or f"no GPU ({environment['cpu']}, {environment['threads']} threads)"
-    )
+    return str(environment["gpu"] or f"no GPU ({results_file.describe_cpu(environment)})")
 
 
 def _failed(results: Json) -> set[tuple[str, str]]:

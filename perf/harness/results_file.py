@@ -85,10 +85,15 @@ def provenance(results: dict[str, Any]) -> str:
 
 def describe(environment: dict[str, Any]) -> str:
     """Return one line that says where results came from."""
-    machine = environment["gpu"] or f"{environment['cpu']}, {environment['threads']} threads"
+    machine = environment["gpu"] or describe_cpu(environment)
     versions = f"torch {environment['torch']}, Triton {environment['triton'] or 'absent'}"
     commit = f", commit {environment['commit']}" if environment["commit"] else ""
     return f"{machine}; {versions}{commit}"
+
+
+def describe_cpu(environment: dict[str, Any]) -> str:
+    threads = environment["threads"]
+    return f"{environment['cpu']}, {threads} thread{'s' * (threads != 1)}"
 
 
 def _triton_version() -> str | None:

@@ -51,8 +51,9 @@ def test_the_page_shows_what_was_measured_and_names_the_faulty_bandwidth_once():
     text = measured.render(H200)
     rows = [[x.strip() for x in row.split("|")[1:-1]] for row in text.splitlines()]
     ours, rivals = "91.9 µs (91.8 to 92.0)", ["1.8 ms (19.8×)", "3.7 ms (40.2×)"]
-    assert ["576→64, D=4096 bfloat16", "device time", ours, *rivals] in rows
-    assert ["", "peak memory", "1.49 MB", "14.16 MB", "12.13 MB"] in rows
+    target = "≥ 8× eager original: met"
+    assert ["576→64, D=4096 bfloat16", "device time", ours, *rivals, target] in rows
+    assert ["", "peak memory", "1.49 MB", "14.16 MB", "12.13 MB", ""] in rows
     assert text.count("is a fault of the measurement") == 1
     assert "not measured" not in text
     assert "Floor" not in text

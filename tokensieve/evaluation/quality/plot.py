@@ -34,7 +34,7 @@ def render(results: Json, file_format: str) -> bytes:
     """Draw a panel for each group, with a point and its 95% interval for each setting."""
     groups = points(results)
     names = list(dict.fromkeys(row.name for rows in groups.values() for row in rows))
-    columns = min(len(groups), 2)
+    columns = math.ceil(math.sqrt(len(groups)))
     lines = math.ceil(len(groups) / columns)
     figure = Figure(figsize=(5 * columns + 2.6, 3.8 * lines + 0.4), layout="constrained")
     figure.suptitle(one_line(results["model"]), fontsize=10)

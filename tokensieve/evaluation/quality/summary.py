@@ -55,8 +55,13 @@ class Row:
         return f"{sum(self.marks)} of {len(self.marks)}"
 
     @property
+    def mean_gain(self) -> float:
+        """Its share of right answers less the unpruned model's."""
+        return statistics.fmean(self.marks) - statistics.fmean(_marks(self.unpruned))
+
+    @property
     def gain(self) -> tuple[float, float]:
-        """The interval for its share of right answers less the unpruned model's."""
+        """The interval for `mean_gain`."""
         return paired_interval(self.marks, _marks(self.unpruned))
 
     @property

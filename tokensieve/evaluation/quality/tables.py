@@ -18,7 +18,7 @@ def render(results: Json) -> str:
     groups = summary.by_group(results)
     chosen = ", with chosen settings" if results["run"].get("settings") else ""
     title = f"## On {results['environment']['gpu'] or 'a CPU'}{chosen}"
-    parts = [title, " ".join(_provenance(results))]
+    parts = [title, provenance(results)]
     for group, rows in groups.items():
         cells = [_cells(row, rows[UNPRUNED]) for row in rows.values()]
         parts += [
@@ -28,9 +28,24 @@ def render(results: Json) -> str:
     known = [pair for pair in results["pairs"] if pair["right_answers"]]
     if kinds := summary.grouped(known, "kind"):
         parts += ["### Right answers by kind of question", _by_kind(kinds)]
-    if verdicts := [f"- **{escaped(x)}:** {summary.verdict(rows)}" for x, rows in groups.items()]:
-        parts += ["### Verdict", "\n".join(verdicts)]
+    if groups:
+        parts += ["### Verdict", verdicts(groups)]
     return "\n\n".join(parts)
+
+
+def verdicts(groups: dict[str, dict[str, Row]]) -> str:
+    return "\n".join(f"- **{escaped(x)}:** {summary.verdict(rows)}" for x, rows in groups.items())
+
+
+def difference(row: Row) -> str:
+    """Return a row's share of right answers less the unpruned model's, with its interval."""
+    if not row.marks or row.name == UNPRUNED:
+        return ""
+    return "{:+.0f} ({:+.0f} to {:+.0f})".format(*(100 * x for x in (row.mean_gain, *row.gain)))
+
+
+def provenance(results: Json) -> str:
+    return " ".join(_provenance(results))
 
 
 def _provenance(results: Json) -> Iterator[str]:
@@ -56,11 +71,7 @@ def _provenance(results: Json) -> Iterator[str]:
 
 
 def _cells(row: Row, unpruned: Row) -> list[str]:
-    gain = time = ""
-    if row.marks and row is not unpruned:
-        mean = statistics.fmean(row.marks) - statistics.fmean(unpruned.marks)
-        gain = "{:+.0f} ({:+.0f} to {:+.0f})".format(*(100 * x for x in (mean, *row.gain)))
-        gain += ", worse" if row.is_clearly_worse else ""
+    time = ""
     if row.seconds and unpruned.seconds:
         ratio = f"{unpruned.seconds / row.seconds:.1f}×"
         if row.speedup:
@@ -73,7 +84,7 @@ def _cells(row: Row, unpruned: Row) -> list[str]:
     return [
         escaped(row.name),
         row.score if row.marks else "not known",
-        gain,
+        difference(row) + (", worse" if row.is_clearly_worse else ""),
         time or "not measured",
         f"{row.mean('kept'):,.0f}",
         f"{row.mean('kl'):.3f}",
