@@ -13,8 +13,8 @@ from tokensieve.perf.output.report import table
 
 # Each headline has the reader's input, its group, the option to give, and that option's row.
 HEADLINES = [
-    ("A screen on which a text is edited", "edited screen", "None", "reuse"),
-    ("A still camera", "still camera", "None", "reuse"),
+    ("A screen on which a text is edited", "edited screen", "No option", "reuse"),
+    ("A still camera", "still camera", "No option", "reuse"),
     ("A moving camera", "moving camera", "`merge=0.875`", "merge"),
     ("A scanned form", "forms", "`merge=0.875`", "merge"),
     ("A photo", "photos", "`merge=0.875`", "merge"),

@@ -92,7 +92,7 @@ class Examiner:
 
         plain, pairs = list[float](), defaultdict[int, list[list[float]]](list)
         for number in range(first_round, first_round + rounds):
-            unpruned = None
+            unpruned: Request | None = None
             for turn, shares_the_encoder in self._turns():
                 lender = unpruned if shares_the_encoder else None
                 order = [turn[0], 0, *turn[1:]][:: -1 if number % 2 else 1]
