@@ -108,9 +108,10 @@ class Examiner:
         return {"rounds": rounds, "variants": variants}
 
     def _turns(self) -> Iterator[tuple[list[int], bool]]:
-        """Yield the places of the settings, two at a time, to run on either side of the unpruned.
+        """Yield the indices of up to two settings that run before and after one unpruned request.
 
-        Each two come with whether they give the encoder the unpruned model's work. Those are last.
+        The flag says whether their encoder does the same work as the unpruned model's. Such
+        settings come last, so that the round already has a timed run of that encoder.
         """
         unpruned, *others = map(_encoder_work, self.settings)
         for is_same in (False, True):
